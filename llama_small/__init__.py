@@ -1,0 +1,1 @@
+"""Pretrain small LLaMA models from scratch."""

@@ -1,0 +1,35 @@
+"""The llama-small command. Each subcommand is imported only when it is used."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from llama_small.commands.running import run_command
+from llama_small.errors import UserError
+
+COMMANDS = {
+    "train": ("llama_small.train", "pretrain a model, or resume a run"),
+    "generate": ("llama_small.commands.generate", "continue a prompt with a trained model"),
+    "prepare": ("llama_small.commands.prepare", "tokenize a corpus ahead of time, and describe it"),
+    "tokenizer": ("llama_small.commands.tokenizer", "train a SentencePiece model to keep"),
+    "cache": ("llama_small.commands.cache", "show the token cache's place and size, or clear it"),
+}
+
+
+def dispatch(arguments: Sequence[str]) -> None:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print("usage: llama-small COMMAND [flags]\n")
+        print("\n".join(f"  {name:<11}{purpose}" for name, (_, purpose) in COMMANDS.items()))
+        print("\n`llama-small COMMAND --help` lists a command's flags.")
+    elif arguments[0] in COMMANDS:
+        importlib.import_module(COMMANDS[arguments[0]][0]).main(arguments[1:])
+    else:
+        raise UserError(f"no command {arguments[0]!r}: choose from {', '.join(COMMANDS)}.")
+
+
+def main() -> int:
+    return run_command(dispatch, sys.argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,21 @@
+"""Show the token cache's place and size, or clear it. Runs and models don't depend on it."""
+
+import json
+from collections.abc import Sequence
+
+from llama_small.commands.flags import Parser
+from llama_small.console import short
+from llama_small.data.cache import Cache
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("cache", __doc__)
+    parser.add_argument("--cache-dir", default=None, metavar="PATH", help="default: the user's cache folder")
+    parser.add_argument("--clear", action="store_true", default=False, help="delete what is cached")
+    parser.add_json()
+    flags = parser.given(arguments)
+    cache = Cache(flags["cache_dir"])
+    if flags["clear"]:
+        cache.clear()
+    facts = {"cache_dir": str(cache.folder), "cache_bytes": cache.size()}
+    print(json.dumps(facts) if flags["json"] else f"{short(cache.size(), 'B')} in {cache.folder}")

@@ -1,0 +1,42 @@
+"""Train a lossless SentencePiece model to keep: the one that `train` would make from the same flags."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from llama_small import storage
+from llama_small.commands.flags import Parser
+from llama_small.config.settings import DataSettings
+from llama_small.errors import UserError
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("tokenizer", __doc__)
+    parser.add_argument("--out", default="tokenizer.model", metavar="PATH", help="the model's file or folder")
+    parser.add_json()
+    parser.add_settings("data", DataSettings, without=["tokenizer", "chunk_size", "dedup"])
+    flags = parser.given(arguments)
+    out, as_json = Path(flags.pop("out")).expanduser(), flags.pop("json")
+    settings = DataSettings(**flags)
+    out = out / "tokenizer.model" if out.is_dir() or not out.suffix else out
+
+    from llama_small.data.cache import Cache
+    from llama_small.data.corpus import corpus_tokenizer
+    from llama_small.data.sources import find_sources
+    from llama_small.data.validation import validation_chunk
+
+    cache, (sources, validation) = Cache(settings.cache_dir), find_sources(settings)
+    chunk = validation_chunk(sources, validation, settings, cache)
+    tokenizer = corpus_tokenizer(sources, chunk, settings, cache)
+    if out.exists() and out.read_bytes() != tokenizer.model:
+        raise UserError(f"{out} exists and holds something else. Move it, or pass another --out.")
+    with storage.atomically(out) as aside:
+        aside.write_bytes(tokenizer.model)
+
+    density = chunk.text_bytes / sum(len(tokenizer.encode(section.text)) for section in chunk.sections())
+    if as_json:
+        print(json.dumps({"path": str(out), "vocab_size": tokenizer.vocab_size, "bytes_per_token": density}))
+    else:
+        print(
+            f"Wrote {out}: {tokenizer.vocab_size:,} pieces, {density:.2f} bytes per token of validation text."
+        )

@@ -1,0 +1,108 @@
+"""How a setting is declared: its default, its help text and the parser of its values.
+
+A parser takes a flag's text or a value from Python or JSON, and returns the checked value.
+"""
+
+import codecs
+import dataclasses
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from llama_small.errors import UserError
+
+Parser = Callable[[Any], Any]
+
+
+def setting(default: Any, parse: Parser, help: str, *, many: bool = False) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse, "help": help, "many": many})
+
+
+def flag_name(setting_name: str) -> str:
+    return "--" + setting_name.replace("_", "-")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """Base of the settings classes. Values get the same checks wherever they come from."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, parse = getattr(self, field.name), field.metadata["parse"]
+            if value is None and field.default is None:
+                continue
+            try:
+                if field.metadata["many"]:
+                    values = value if isinstance(value, list | tuple) else [value]
+                    parsed = tuple(map(parse, values))
+                else:
+                    parsed = parse(value)
+            except (ValueError, TypeError, LookupError) as error:
+                raise UserError(f"{flag_name(field.name)}: {error}.") from None
+            object.__setattr__(self, field.name, parsed)
+
+
+def number(wanted: str, holds: Callable[[float], bool], kind: type = float) -> Parser:
+    def parse(value: Any) -> Any:
+        try:
+            parsed = float(value)
+        except ValueError:
+            parsed = math.nan
+        if not (math.isfinite(parsed) and holds(parsed) and kind(parsed) == parsed):
+            raise ValueError(f"expected {wanted}, got {value!r}")
+        return kind(parsed)
+
+    return parse
+
+
+count = number("a whole number from 1", lambda value: 1 <= value < 2**53, int)
+whole = number("a whole number from 0", lambda value: 0 <= value < 2**53, int)
+positive = number("a number above 0", lambda value: value > 0)
+non_negative = number("a number from 0", lambda value: value >= 0)
+share = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+below_one = number("a number from 0 to below 1", lambda value: 0 <= value < 1)
+
+
+def switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"expected true or false, got {value!r}")
+    return value
+
+
+def path(value: Any) -> str:
+    if not str(value):
+        raise ValueError("expected a path, got an empty string")
+    return str(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class OneOf:
+    choices: tuple[str, ...]
+
+    def __call__(self, value: Any) -> str:
+        if value not in self.choices:
+            raise ValueError(f"expected one of {', '.join(self.choices)}, got {value!r}")
+        return str(value)
+
+
+def steps_or_percent(value: Any) -> str:
+    text = str(value)
+    if not re.fullmatch(r"\d+(e\d)?|\d*\.?\d+%", text):
+        raise ValueError(f"expected steps such as 2000, or a share such as 5%, got {value!r}")
+    return text
+
+
+def bytes_or_all(value: Any) -> int | str:
+    if value == "all":
+        return "all"
+    match = re.fullmatch(r"([\d.e]+) ?(?:([kmg])(i?))?b?", str(value).lower())
+    if not match:
+        raise ValueError(f"expected a size such as 512KiB, or all, got {value!r}")
+    unit = (1024 if match[3] else 1000) ** " kmg".index(match[2] or " ")
+    return int(count(round(positive(match[1]) * unit)))
+
+
+def text_encoding(value: Any) -> str:
+    "".encode(value)  # Refuses codecs such as base64, which lookup() accepts.
+    return codecs.lookup(value).name

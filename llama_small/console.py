@@ -1,0 +1,68 @@
+"""Messages and progress, on standard error so that standard output holds only results."""
+
+import os
+import re
+import sys
+import time
+
+from tqdm import tqdm
+
+SECONDS_BETWEEN_PLAIN_LINES = 15
+
+
+def speaks() -> bool:
+    """Under torchrun, only the first rank prints."""
+    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str = "") -> None:
+    if speaks():
+        tqdm.write(message, file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Text from a model or a corpus, without the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def short(number: float, unit: str = "") -> str:
+    """1234567 -> 1.23M"""
+    return f"{number:.0f}{unit}" if number < 1000 else str(tqdm.format_sizeof(number, unit))
+
+
+def duration(seconds: float) -> str:
+    return str(tqdm.format_interval(seconds))
+
+
+class Progress:
+    """A bar on a terminal, and a plain line now and then in a log file."""
+
+    def __init__(self, title: str, total: int, unit: str, start: int = 0) -> None:
+        self._title, self._total, self._start, self._done = title, total, start, start
+        self._began = self._printed = time.monotonic()
+        self._amount = (lambda size: short(size, "B")) if unit == "B" else str
+        self._bar = tqdm(
+            desc=title,
+            total=total,
+            initial=start,
+            unit_scale=unit == "B",
+            bar_format="{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
+            disable=not (speaks() and sys.stderr.isatty()),
+            dynamic_ncols=True,
+            leave=False,
+        )
+        self.status = ""
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        self._bar.set_postfix_str(self.status, refresh=False)
+        self._bar.update(amount)
+        now = time.monotonic()
+        if self._bar.disable and amount and now - self._printed >= SECONDS_BETWEEN_PLAIN_LINES:
+            self._printed = now
+            left = max(0, self._total - self._done) * (now - self._began) / (self._done - self._start)
+            position = f"{self._title} {self._amount(self._done)}/{self._amount(self._total)}"
+            say(", ".join(filter(None, [position, self.status, f"{duration(left)} left"])))
+
+    def close(self) -> None:
+        self._bar.close()

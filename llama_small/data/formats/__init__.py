@@ -1,0 +1,45 @@
+"""From a file's bytes to its records, by format."""
+
+import io
+import re
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from llama_small.config.settings import DataSettings
+from llama_small.data.files import DataFile
+from llama_small.data.formats.json_records import read_json
+from llama_small.data.formats.records import FormatError, Record
+from llama_small.data.formats.tables import read_csv, read_parquet
+from llama_small.data.formats.text import read_text
+
+JSON_START = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"')
+CONTROL_BYTES = re.compile(rb"[\x00-\x08]|^%PDF")
+
+
+def read_records(file: DataFile, settings: DataSettings, on_read: Callable[[int], None]) -> Iterator[Record]:
+    kind = file.type.kind if file.type.kind != "unknown" else sniff(file)
+    with file.open(on_read) as stream:
+        if kind == "parquet":
+            yield from read_parquet(stream, settings.text_field)
+            return
+        if kind == "binary" and not settings.encoding.startswith(("utf-16", "utf-32")):
+            raise FormatError("this is a binary file, not text, JSON, CSV or Parquet")
+        # Bad bytes become lone surrogates, so that the record that holds them can be named.
+        encoding = "utf-8-sig" if settings.encoding == "utf-8" else settings.encoding
+        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        if kind == "json":
+            yield from read_json(text, settings.text_field)
+        elif kind == "csv":
+            yield from read_csv(text, settings.text_field, tabs_first=file.type.suffix == "tsv")
+        else:
+            yield from read_text(text, settings.split_on)
+
+
+def sniff(file: DataFile) -> Literal["json", "text", "binary"]:
+    """What a file holds, when its name doesn't say."""
+    try:
+        with file.open() as stream:
+            start = stream.read(4096)
+    except Exception:
+        return "text"  # Reading it then reports the fault, with its cause.
+    return "binary" if CONTROL_BYTES.search(start) else "json" if JSON_START.match(start) else "text"

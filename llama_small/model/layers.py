@@ -1,0 +1,79 @@
+"""The layers of a LLaMA block. Attribute names are those of a Hugging Face checkpoint."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from llama_small.config.architecture import Architecture
+from llama_small.model.cache import LayerCache
+
+# Up to this length, compiled matrix products beat the library's CPU attention kernel.
+LONGEST_PLAIN_ATTENTION = 256
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, dim: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+
+def rope_table(architecture: Architecture) -> Tensor:
+    """Cosines and sines for `rotate`: (2, position, head_dim / 2)."""
+    exponents = torch.arange(0, architecture.head_dim, 2, device="cpu") / architecture.head_dim
+    positions = torch.arange(architecture.seq_len, device="cpu")
+    angles = torch.outer(positions, 1 / architecture.rope_theta**exponents)
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """RoPE on (batch, heads, time, head_dim). Channel i pairs with channel i + head_dim / 2."""
+    cos, sin = rope
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention with grouped queries, which are the whole sequence or its last position."""
+    length, group = q.size(2), q.size(1) // k.size(1)
+    if torch.compiler.is_compiling() and q.is_cpu and length <= LONGEST_PLAIN_ATTENTION:
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+        future = torch.full((length, length), -torch.inf).triu(1)
+        scores = (q @ k.mT).float() * q.size(-1) ** -0.5 + future
+        return scores.softmax(-1).to(v.dtype) @ v
+    return F.scaled_dot_product_attention(q, k, v, is_causal=length > 1, enable_gqa=group > 1)
+
+
+class Attention(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        dim, self.head_dim = architecture.dim, architecture.head_dim
+        self.q_proj = nn.Linear(dim, dim, bias=False)
+        self.k_proj = nn.Linear(dim, architecture.kv_heads * self.head_dim, bias=False)
+        self.v_proj = nn.Linear(dim, architecture.kv_heads * self.head_dim, bias=False)
+        self.o_proj = nn.Linear(dim, dim, bias=False)
+
+    def forward(self, x: Tensor, rope: Tensor, cache: LayerCache | None = None) -> Tensor:
+        # (batch, time, dim) -> (batch, heads, time, head_dim)
+        q, k, v = (
+            projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = rotate(q, rope), rotate(k, rope)
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        return self.o_proj(attend(q, k, v).transpose(1, 2).flatten(2))
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, dim: int, hidden_dim: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(dim, hidden_dim, bias=False)
+        self.up_proj = nn.Linear(dim, hidden_dim, bias=False)
+        self.down_proj = nn.Linear(hidden_dim, dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))

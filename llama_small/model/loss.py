@@ -1,0 +1,91 @@
+"""The head and the cross-entropy as one operation, a chunk of tokens at a time.
+
+Logits are the largest tensor of a small model. Here one chunk's exist, in one reused buffer, and
+its gradient is taken before the next chunk overwrites them. Negative targets are not scored.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Enough tokens for efficient matrix products, within a bound on the buffer.
+CHUNK_LOGITS = {"cpu": 1 << 25, "mps": 1 << 26, "cuda": 1 << 28}
+
+
+def exponentiate_(logits: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Turn `logits` into the softmax's numerators. Returns each row's largest logit and its total."""
+    scores = logits.float() if offsets is None else logits.float() + offsets
+    top = scores.amax(-1, keepdim=True)
+    exponentials = (scores - top).exp()
+    totals = exponentials.sum(-1, keepdim=True)
+    logits.copy_(exponentials)
+    return top, totals
+
+
+def score_logits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether its target is the likeliest piece."""
+    scores = logits.float()
+    return scores.logsumexp(-1) - scores.gather(1, targets[:, None])[:, 0], scores.argmax(-1) == targets
+
+
+class HeadLoss:
+    """`hidden` is (tokens, dim), `head` is (pieces, dim), and products run in `dtype`."""
+
+    def __init__(self, dtype: torch.dtype, compiled: Callable[[Any], Any] = lambda kernel: kernel) -> None:
+        self.dtype = dtype
+        self._exponentiate_, self._score_logits = compiled(exponentiate_), compiled(score_logits)
+
+    def __call__(
+        self, hidden: Tensor, head: Tensor, targets: Tensor, offsets: Tensor | None = None
+    ) -> Tensor:
+        """The summed loss, for training. `offsets` are added to every token's logits."""
+        return _PrecomputedGradients.apply(self._with_gradients, hidden, head, targets, offsets)
+
+    @torch.no_grad()
+    def score(self, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        """The summed loss and the number of right guesses."""
+        sums = torch.zeros(2, device=hidden.device)
+        for rows, logits in self._chunks(hidden.to(self.dtype), head.to(self.dtype)):
+            losses, right = self._score_logits(logits, targets[rows].clamp(min=0))
+            sums += torch.where(targets[rows] >= 0, torch.stack([losses, right]), 0).sum(1)
+        return sums
+
+    def _with_gradients(
+        self, hidden: Tensor, head: Tensor, targets: Tensor, offsets: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        loss, hidden_grad, head_grad = hidden.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(head)
+        head = head.to(self.dtype)
+        for rows, logits in self._chunks(hidden.to(self.dtype), head):
+            is_scored, target = targets[rows, None] >= 0, targets[rows, None].clamp(min=0)
+            target_logit = logits.gather(1, target).float() + (0 if offsets is None else offsets[target])
+            top, total = self._exponentiate_(logits, offsets)
+            loss += torch.where(is_scored, total.log() + top - target_logit, 0).sum()
+            # The buffer becomes total * (softmax - one-hot). Dividing the small operands saves a pass.
+            logits.scatter_(1, target, ((target_logit - top).exp() - total).to(self.dtype))
+            weight = is_scored / total
+            torch.mul(logits @ head, weight, out=hidden_grad[rows])
+            head_grad += logits.T @ (hidden[rows] * weight).to(self.dtype)
+        return loss, hidden_grad, head_grad
+
+    def _chunks(self, hidden: Tensor, head: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        count = max(1, -(-len(hidden) * len(head) // CHUNK_LOGITS[hidden.device.type]))
+        size = max(1, -(-len(hidden) // count))
+        buffer = hidden.new_empty(size, len(head))
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            yield rows, torch.mm(hidden[rows], head.T, out=buffer[: len(hidden) - start]).detach()
+
+
+class _PrecomputedGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[..., tuple[Tensor, Tensor, Tensor]], *inputs: Any) -> Tensor:
+        loss, *ctx.gradients = compute(*inputs)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, head_grad = ctx.gradients
+        del ctx.gradients  # They are scaled in place, so a second backward pass must fail.
+        return None, hidden_grad.mul_(scale), head_grad.mul_(scale), None, None

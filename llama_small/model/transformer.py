@@ -1,0 +1,84 @@
+"""LLaMA: an embedding, pre-norm blocks of attention and SwiGLU, a last norm and a head."""
+
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from llama_small.config.architecture import Architecture
+from llama_small.model.cache import LayerCache
+from llama_small.model.dropout import dropout
+from llama_small.model.layers import Attention, RMSNorm, SwiGLU, rope_table
+
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+class Block(nn.Module):
+    def __init__(self, architecture: Architecture, dropout_rate: float) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(architecture.dim, architecture.norm_eps)
+        self.self_attn = Attention(architecture)
+        self.post_attention_layernorm = RMSNorm(architecture.dim, architecture.norm_eps)
+        self.mlp = SwiGLU(architecture.dim, architecture.hidden_dim)
+        self.dropout_rate = dropout_rate
+
+    def forward(
+        self, x: Tensor, rope: Tensor, cache: LayerCache | None = None, dropout_keys: Tensor | None = None
+    ) -> Tensor:
+        attention_keys, mlp_keys = (None, None) if dropout_keys is None else dropout_keys.unbind(1)
+        attended = self.self_attn(self.input_layernorm(x), rope, cache)
+        x = x + dropout(attended, attention_keys, self.dropout_rate)
+        return x + dropout(self.mlp(self.post_attention_layernorm(x)), mlp_keys, self.dropout_rate)
+
+
+class Llama(nn.Module):
+    rope: Tensor
+
+    def __init__(self, architecture: Architecture, dropout_rate: float = 0.0) -> None:
+        """The weights have shapes but no values: see `from_weights`."""
+        super().__init__()
+        self.architecture = architecture
+        vocab_size, dim = architecture.vocab_size, architecture.dim
+        with torch.device("meta"):
+            self.embed_tokens = nn.Embedding(vocab_size, dim, _weight=torch.empty(vocab_size, dim))
+            self.layers = nn.ModuleList(Block(architecture, dropout_rate) for _ in range(architecture.layers))
+            self.norm = RMSNorm(dim, architecture.norm_eps)
+            self.lm_head = None if architecture.tie_embeddings else nn.Linear(dim, vocab_size, bias=False)
+        self.register_buffer("rope", rope_table(architecture), persistent=False)
+
+    @classmethod
+    def from_weights(
+        cls, architecture: Architecture, weights: Mapping[str, Tensor], dropout_rate: float = 0.0
+    ) -> Self:
+        """A model that uses `weights` where they are, without a copy."""
+        model = cls(architecture, dropout_rate)
+        model.load_state_dict(weights, assign=True)
+        return model.to(weights[EMBEDDING].device)
+
+    @property
+    def head(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight
+
+    def forward(
+        self, tokens: Tensor, caches: Sequence[LayerCache] | None = None, dropout_keys: Tensor | None = None
+    ) -> Tensor:
+        """(batch, time) ids to the head's input (batch, time, dim). Keys are (batch, layers, 2)."""
+        start = caches[0].length if caches else 0
+        rope = self.rope[:, start : start + tokens.size(1)]
+        x: Tensor = self.embed_tokens(tokens)
+        for index, block in enumerate(self.layers):
+            keys = None if dropout_keys is None else dropout_keys[:, index]
+            x = block(x, rope, caches[index] if caches else None, keys)
+        return self.norm(x)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.head)
+
+    def new_caches(self, batch_size: int) -> list[LayerCache]:
+        return [LayerCache(self.architecture, batch_size, like=self.head) for _ in self.layers]
+
+
+def weight_shapes(architecture: Architecture) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in Llama(architecture).named_parameters()}

@@ -1,0 +1,104 @@
+"""The processes of a run, and the few things that they must agree on."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from llama_small.errors import UserError
+from llama_small.tokenizer.pieces import usable_cores
+
+T = TypeVar("T")
+# Tokenizing a large corpus takes hours. A rank that dies ends the others through torchrun, not by this.
+PATIENCE = timedelta(days=7)
+
+
+def launched_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+
+
+def local_size() -> int:
+    """Processes of this run on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    control: Any = None  # a CPU group, so that agreeing never waits for a GPU
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def largest(self, value: int) -> int:
+        """The largest of the ranks' values."""
+        if self.size == 1:
+            return value
+        shared = torch.tensor(value)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.control)
+        return int(shared)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on the first rank while the others wait. All get its result, or its error."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = action()
+            except (UserError, OSError) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome, src=0, group=self.control)
+        if outcome[1]:
+            raise outcome[1]
+        result: T = outcome[0]
+        return result
+
+    def main_first(self, action: Callable[[], T]) -> T:
+        """Run `action` on the first rank, then on the others, which find what it cached."""
+        results: list[T] = []
+        self.on_main(lambda: results.append(action()))
+        result = results[0] if results else action()
+        self.largest(0)  # Machines with a cache of their own take as long again.
+        return result
+
+
+@contextmanager
+def join_world(device_type: str) -> Iterator[World]:
+    """One process opens no port and makes no process group."""
+    device, size = torch.device(device_type), launched_size()
+    if device_type == "cuda":
+        if local_size() > torch.cuda.device_count():
+            raise UserError(f"{local_size()} processes can't share {torch.cuda.device_count()} GPUs.")
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if size == 1:
+        yield World(device)
+        return
+    if device_type == "mps":
+        raise UserError("--device mps runs as one process. Drop --nproc-per-node.")
+    # torchrun sets one thread for each of several processes, which would idle most of a large CPU.
+    if device_type == "cpu" and os.environ.get("OMP_NUM_THREADS") == "1" and local_size() > 1:
+        torch.set_num_threads(max(1, usable_cores() // local_size()))
+    # torchrun's store outlives a restart, and the last attempt's addresses are still in it.
+    store, rank, _ = next(dist.rendezvous("env://"))
+    attempt = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    dist.init_process_group(
+        "nccl" if device_type == "cuda" else "gloo", store=attempt, rank=rank, world_size=size
+    )
+    yield World(device, rank, size, control=dist.new_group(backend="gloo", timeout=PATIENCE))
+    dist.destroy_process_group()

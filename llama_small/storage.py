@@ -1,0 +1,88 @@
+"""Writing that survives a kill or a full disk: write aside, sync, then rename into place."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from llama_small.errors import UserError
+
+FORMAT_VERSION = 1
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomically(target: Path) -> Iterator[Path]:
+    """Yield a path at which to write a file or a folder, which then becomes `target`.
+
+    A file replaces an existing one; a folder can't.
+    """
+    aside = _aside(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _delete(aside)
+    try:
+        yield aside
+        for path in [*aside.rglob("*"), aside]:
+            _sync(path)
+        aside.replace(target)
+        _sync(target.parent)
+    finally:
+        _delete(aside)
+
+
+def remove(target: Path) -> None:
+    """Delete without ever leaving half a folder under its own name."""
+    _delete(_aside(target))
+    _delete(target.rename(_aside(target)))
+
+
+def remove_partial_writes(folder: Path) -> None:
+    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        _delete(path)
+
+
+def write_json(target: Path, content: dict[str, Any]) -> None:
+    with atomically(target) as path:
+        versioned = {"format_version": FORMAT_VERSION, **content}
+        path.write_text(json.dumps(versioned, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The content of a JSON object, without its version."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    if content.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise NewerFormatError(f"{path} was written by a newer llama_small. Upgrade to open it.")
+    return content
+
+
+class NewerFormatError(UserError):
+    """A file that is whole, but that this release must leave alone."""
+
+
+def _aside(target: Path) -> Path:
+    return target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    if os.name != "posix":  # Windows can't sync a folder or a read-only descriptor.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

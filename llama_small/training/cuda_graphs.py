@@ -1,0 +1,43 @@
+"""Replaying a forward and backward pass as one CUDA graph, for models too small to keep a GPU busy."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# Compiling, autotuning and cuBLAS's first allocations can't be captured.
+PASSES_BEFORE_CAPTURE = 3
+
+
+class Replayed:
+    """`function` must keep its other tensors, such as weights and gradients, at fixed addresses."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function, self._stream, self._pool = (
+            function,
+            torch.cuda.Stream(),
+            torch.cuda.graph_pool_handle(),
+        )
+        self._passes: Counter[object] = Counter()
+        self._graphs: dict[object, tuple[torch.cuda.CUDAGraph, list[Tensor | None], Tensor]] = {}
+
+    def __call__(self, *inputs: Tensor | None) -> Tensor:
+        shapes = tuple(None if tensor is None else tensor.shape for tensor in inputs)
+        self._passes[shapes] += 1
+        if self._passes[shapes] <= PASSES_BEFORE_CAPTURE:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                result = self._function(*inputs)
+            torch.cuda.current_stream().wait_stream(self._stream)
+            return result
+        if shapes not in self._graphs:
+            graph, slots = torch.cuda.CUDAGraph(), [None if t is None else t.clone() for t in inputs]
+            with torch.cuda.graph(graph, self._pool, self._stream):
+                self._graphs[shapes] = graph, slots, self._function(*slots)
+        graph, slots, output = self._graphs[shapes]
+        for slot, tensor in zip(slots, inputs, strict=True):
+            if slot is not None and tensor is not None:
+                slot.copy_(tensor)
+        graph.replay()
+        return output.clone()

@@ -1,0 +1,112 @@
+"""What the execution flags come to on this machine, and the process-wide switches that speed needs."""
+
+import ctypes
+import importlib.util
+import os
+import platform
+import shutil
+import sysconfig
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llama_small.config.settings import ExecutionSettings
+from llama_small.console import say
+from llama_small.errors import UserError
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+# Dense bf16 FLOP/s, from NVIDIA's data sheets. The first name that matches counts.
+GPU_PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+    compiles: bool
+
+    def compiled(self, function: Any, dynamic: bool = False) -> Any:
+        if not self.compiles:
+            return function
+        # On a CPU, the pattern matcher would turn our plain attention back into the slower kernel.
+        options = {"pattern_matcher": False} if self.device.type == "cpu" else None
+        return torch.compile(function, dynamic=dynamic, options=options)  # type: ignore[arg-type]
+
+    def autocast(self) -> torch.autocast:
+        enabled = self.dtype != torch.float32
+        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
+
+    def peak_flops(self) -> float:
+        """The device's rate of matrix products: a data sheet's, or else a short measurement."""
+        is_cpu = self.device.type == "cpu"
+        if self.device.type == "cuda" and self.dtype == torch.bfloat16:
+            name = torch.cuda.get_device_name(self.device)
+            for model, flops in GPU_PEAK_FLOPS.items():
+                if model in name:
+                    return flops
+        size = 1024 if is_cpu else 4096
+        matrix, seconds = torch.ones(size, size, dtype=self.dtype, device=self.device), []
+        for _ in range(4):
+            start = time.perf_counter()
+            float((matrix @ matrix)[0, 0])
+            seconds.append(time.perf_counter() - start)
+        return 2 * size**3 / min(seconds)
+
+    def __str__(self) -> str:
+        kind = self.device.type
+        if kind == "cuda":
+            kind = torch.cuda.get_device_name(self.device)
+        elif kind == "cpu":
+            kind = f"CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        return f"{kind}, {precision}, {'compiled' if self.compiles else 'eager'}"
+
+
+def choose_device(requested: str) -> str:
+    available = {"cpu": lambda: True, "cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
+    if requested == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if not available[requested]():
+        raise UserError(f"--device {requested}: torch {torch.__version__} finds no such device here.")
+    return requested
+
+
+def prepare_hardware(settings: ExecutionSettings, device: torch.device) -> Hardware:
+    use_bf16 = _has_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
+    obstacle = _compile_obstacle(device) if settings.compile else None
+    if obstacle:
+        say(f"Running without torch.compile, which is slower: {obstacle}.")
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high" if settings.precision == "auto" or use_bf16 else "highest")
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Keep freed tensors' pages. Handing them back costs a page fault for each 4 KB of every step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    return Hardware(device, torch.bfloat16 if use_bf16 else torch.float32, settings.compile and not obstacle)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and (
+        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    )
+
+
+def _compile_obstacle(device: torch.device) -> str | None:
+    if device.type == "mps":
+        return "its MPS back end is a prototype"
+    compiler = os.environ.get("CXX") or {"Darwin": "clang++", "Windows": "cl"}.get(platform.system(), "g++")
+    if not shutil.which(compiler):
+        return f"no C++ compiler ({compiler}) was found"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's C headers are not installed"
+    if device.type == "cuda" and not (
+        importlib.util.find_spec("triton") and torch.cuda.get_device_capability()[0] >= 7
+    ):
+        return "Triton is missing or doesn't support this GPU"
+    return None

@@ -1,0 +1,34 @@
+"""The training loop."""
+
+from llama_small.data.batches import TrainingBatches
+from llama_small.training.cadence import Cadence
+from llama_small.training.run import Run
+from llama_small.training.signals import StoppedError, StopRequests
+from llama_small.training.trainer import Trainer
+
+
+def fit(trainer: Trainer, batches: TrainingBatches, cadence: Cadence, run: Run) -> None:
+    """Train from `trainer.step` to the end. A stop request saves the last whole step, then raises."""
+    schedule = trainer.plan.schedule
+    with StopRequests(trainer.layout.world) as stop:
+        trainer.between_passes = stop.check
+        try:
+            if cadence.validates(trainer.step):  # The last attempt may have been stopped in the middle.
+                run.validate()
+            for step in range(trainer.step, trainer.plan.steps):
+                run.record(trainer.train_step(batches.at(step), lr_scale=schedule(step)))
+                if cadence.logs(trainer.step):
+                    run.log()
+                if cadence.validates(trainer.step):
+                    run.validate()
+                if cadence.saves(trainer.step) or run.checkpoint_is_overdue():
+                    run.save()
+        except StoppedError:
+            run.save()
+            raise
+        except Exception as error:
+            # Ctrl-C also reaches a compiler that is running for us, which then fails.
+            if stop.received and trainer.layout.world.size == 1:
+                run.save()
+                raise StoppedError(stop.received) from error
+            raise

@@ -1,0 +1,46 @@
+"""Ctrl-C and SIGTERM as a request to stop, which all ranks act on at the same point."""
+
+import os
+import signal
+import threading
+from types import FrameType, TracebackType
+from typing import Self
+
+from llama_small.errors import UserError
+from llama_small.parallel.world import World
+
+
+class StoppedError(UserError):
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.label, self.exit_code = "stopped", 128 + signal_number
+
+
+class StopRequests:
+    def __init__(self, world: World) -> None:
+        self._world, self.received = world, 0
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+    def check(self) -> None:
+        """Raise on all ranks if any was asked to stop."""
+        if self._launcher not in (None, os.getppid()):  # torchrun was killed, and left its workers running.
+            self.received = signal.SIGTERM
+        if number := self._world.largest(int(self.received)):
+            raise StoppedError(number)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        self.received = number
+
+    def __enter__(self) -> Self:
+        names = (
+            ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+        )
+        numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+        # nohup ignores SIGHUP on purpose.
+        heeded = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+        self._previous = {number: signal.signal(number, self._receive) for number in heeded}
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
