@@ -40,4 +40,5 @@ tokens       {facts["tokens"]:,} from {short(facts["text_bytes"], "B")} of text:
 lengths      {lengths} tokens
 validation   {facts["validation_tokens"]:,} tokens; \
 {facts["validation_overlap"]:.1%} of its 16-token runs also occur in training
-cache        {short(facts["cache_bytes"], "B")} in {facts["cache_dir"]} (`llama-small cache --clear` empties it)"""
+cache        {short(facts["cache_bytes"], "B")} in {facts["cache_dir"]} \
+(`llama-small cache --clear` empties it)"""

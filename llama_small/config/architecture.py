@@ -52,6 +52,20 @@ class Architecture:
         return 6 * (self.layers * (self.block_weights + attention) + head)
 
 
+# Our names for the fields, and those of a Hugging Face config.json.
+CONFIG_NAMES = {
+    "vocab_size": "vocab_size",
+    "dim": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "hidden_dim": "intermediate_size",
+    "seq_len": "max_position_embeddings",
+    "tie_embeddings": "tie_word_embeddings",
+    "rope_theta": "rope_theta",
+    "norm_eps": "rms_norm_eps",
+}
+
 PRESETS = {
     "tiny": {"dim": 256, "layers": 4, "heads": 8, "kv_heads": 8, "hidden_dim": 512, "seq_len": 128},
     "small": {"dim": 512, "layers": 8, "heads": 8, "kv_heads": 8, "hidden_dim": 1408, "seq_len": 512},

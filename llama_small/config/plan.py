@@ -73,7 +73,7 @@ def make_architecture(settings: ModelSettings, vocab_size: int) -> Architecture:
         shape["kv_heads"] = math.gcd(preset["kv_heads"], shape["heads"]) if is_grouped else shape["heads"]
     if not settings.hidden_dim:
         shape["hidden_dim"] = 16 * math.ceil(preset["hidden_dim"] * shape["dim"] / preset["dim"] / 16)
-    return Architecture(vocab_size=vocab_size, tie_embeddings=settings.tie_embeddings, **shape)  # type: ignore[arg-type]
+    return Architecture(vocab_size=vocab_size, tie_embeddings=settings.tie_embeddings, **shape)
 
 
 def make_plan(settings: Settings, vocab_size: int, corpus_tokens: int) -> Plan:

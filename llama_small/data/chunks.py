@@ -14,6 +14,8 @@ from llama_small.tokenizer.pieces import CONTEXT_CHARS, Tokenizer, usable_cores
 CHUNK_CHARS = (1 << 20) * min(2 * usable_cores(), 32)
 # Progress is saved at the end of a file once this much has been read since the last time.
 SAVE_AFTER_CHARS = 1 << 20
+# Text with no safe place to cut, such as one character repeated, is cut anyway at this length.
+LONGEST_UNCUT_CHARS = 1 << 22
 
 
 class Span(NamedTuple):
@@ -59,8 +61,12 @@ def spans(sections: Iterable[Section], tokenizer: Tokenizer) -> Iterator[Span]:
             context = pending = ""
         elif len(pending) >= SECTION_CHARS // 2:
             cut = tokenizer.last_boundary(pending)
-            yield Span(context, pending[:cut], ends_document=False)
-            context, pending = pending[max(0, cut - CONTEXT_CHARS) : cut], pending[cut:]
+            if cut:
+                yield Span(context, pending[:cut], ends_document=False)
+                context, pending = pending[max(0, cut - CONTEXT_CHARS) : cut], pending[cut:]
+            elif len(pending) > LONGEST_UNCUT_CHARS:
+                yield Span(context, pending, ends_document=False)
+                context, pending = "\0", ""  # No piece joins a NUL to what follows.
         pending += section.text
     if pending:
         yield Span(context, pending, ends_document=True)

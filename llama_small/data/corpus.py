@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from llama_small.data.cache import Cache, fingerprint
 from llama_small.data.chunks import Span, chunks, spans, without_duplicates
 from llama_small.data.documents import Reader, Tally
 from llama_small.data.passages import PASSAGE_CHARS, lowest_by_hash
+from llama_small.data.pieces import PieceFacts
 from llama_small.data.sources import Source, find_sources
 from llama_small.data.store import StoreWriter, TokenStore, token_type
 from llama_small.data.validation import ValidationChunk, validation_chunk
@@ -47,11 +49,10 @@ class Corpus:
     def shares(self) -> list[float]:
         return [source.share for source in self.sources]
 
-    @property
-    def piece_frequencies(self) -> np.ndarray:
-        """Each piece's share of the training tokens, smoothed so that none is zero."""
+    @cached_property
+    def pieces(self) -> PieceFacts:
         smoothed = np.stack([store.counts + 1.0 for store in self.training])
-        return np.asarray(self.shares @ (smoothed / smoothed.sum(axis=1, keepdims=True)))
+        return PieceFacts(self.tokenizer, self.shares @ (smoothed / smoothed.sum(axis=1, keepdims=True)))
 
     @property
     def fingerprints(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from llama_small.config.settings import DataSettings
 from llama_small.data.files import DataFile
 from llama_small.data.formats import read_records
-from llama_small.data.formats.records import BadRecord, FormatError, Section
+from llama_small.data.formats.records import BadRecord, FormatError, Section, wrong_encoding
 from llama_small.errors import UserError
 
 # When reading a share of each file, don't open one for less than this.
@@ -99,7 +99,7 @@ class Reader:
         except UserError:
             raise
         except UnicodeError as error:
-            raise UserError(f"{_place(file, line + 1)}: {self._wrong_encoding()} ({error}).") from None
+            raise UserError(f"{_place(file, line + 1)}: {wrong_encoding(self.settings.encoding)} ({error}).") from None
         except PermissionError:
             raise UserError(f"{file.name}: no permission to read it.") from None
         except Exception as error:  # Each decompressor and network library has errors of its own.
@@ -119,11 +119,8 @@ class Reader:
             return None
         line, code = section.line + is_text_file * text.count("\n", 0, position), ord(text[position])
         if code == 0 or 0xDC80 <= code <= 0xDCFF:
-            return BadRecord(f"byte 0x{code & 0xFF:02x}: {self._wrong_encoding()}", line)
+            return BadRecord(f"byte 0x{code & 0xFF:02x}: {wrong_encoding(self.settings.encoding)}", line)
         return BadRecord(f"a lone surrogate (\\u{code:04x}), which is half of a character", line)
-
-    def _wrong_encoding(self) -> str:
-        return f"not {self.settings.encoding} text. Pass the right --encoding, such as cp1252 or utf-16"
 
 
 def _place(file: DataFile, line: int) -> str:

@@ -60,7 +60,7 @@ class DataFile(NamedTuple):
         return file_type(self.name)
 
     @contextmanager
-    def open(self, on_read: Callable[[int], None] = lambda size: None) -> Iterator[IO[bytes]]:
+    def open(self, on_read: Callable[[int], None] = lambda size: None) -> Iterator[io.BufferedReader]:
         """The decompressed bytes. `on_read` is told the size of each read from the file itself."""
         _, _, kind, compression = self.type
         with ExitStack() as stack:

@@ -30,12 +30,12 @@ class TokenStore:
         self.text_bytes: int = description["text_bytes"]
         self.tally = Tally(**description["tally"])
         self.counts: np.ndarray = np.load(folder / "counts.npy")  # of each piece
-        self._file, kind = folder / "tokens.bin", token_type(len(self.counts))
-        self.tokens: np.ndarray = np.memmap(self._file, kind, "r") if self.counts.any() else np.empty(0, kind)
+        self.file, kind = folder / "tokens.bin", token_type(len(self.counts))
+        self.tokens: np.ndarray = np.memmap(self.file, kind, "r") if self.counts.any() else np.empty(0, kind)
 
     def blocks(self) -> Iterator[np.ndarray]:
         """All tokens in order, in flat memory."""
-        return _blocks(self._file, self.tokens.dtype)
+        return _blocks(self.file, self.tokens.dtype)
 
 
 class StoreWriter:

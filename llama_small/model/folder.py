@@ -10,24 +10,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from llama_small import storage
-from llama_small.config.architecture import Architecture
+from llama_small.config.architecture import CONFIG_NAMES, Architecture
 from llama_small.errors import UserError
 from llama_small.model.transformer import HEAD, Llama
 from llama_small.tokenizer.pieces import Tokenizer
 
 WEIGHTS_FILE = "model.safetensors"
-CONFIG_NAMES = {
-    "vocab_size": "vocab_size",
-    "dim": "hidden_size",
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "hidden_dim": "intermediate_size",
-    "seq_len": "max_position_embeddings",
-    "tie_embeddings": "tie_word_embeddings",
-    "rope_theta": "rope_theta",
-    "norm_eps": "rms_norm_eps",
-}
 
 
 def write_model(

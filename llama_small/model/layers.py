@@ -8,7 +8,7 @@ from llama_small.config.architecture import Architecture
 from llama_small.model.cache import LayerCache
 
 # Up to this length, compiled matrix products beat the library's CPU attention kernel.
-LONGEST_PLAIN_ATTENTION = 256
+LONGEST_PLAIN_ATTENTION, QUERY_BLOCK = 1024, 128
 
 
 class RMSNorm(nn.Module):
@@ -41,10 +41,18 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     length, group = q.size(2), q.size(1) // k.size(1)
     if torch.compiler.is_compiling() and q.is_cpu and length <= LONGEST_PLAIN_ATTENTION:
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-        future = torch.full((length, length), -torch.inf).triu(1)
-        scores = (q @ k.mT).float() * q.size(-1) ** -0.5 + future
-        return scores.softmax(-1).to(v.dtype) @ v
+        # Blocks of queries skip most of the masked half.
+        ends = range(QUERY_BLOCK, length + QUERY_BLOCK, QUERY_BLOCK)
+        blocks = [_attend_plainly(q[:, :, end - QUERY_BLOCK : end], k[:, :, :end], v[:, :, :end]) for end in ends]
+        return torch.cat(blocks, dim=2)
     return F.scaled_dot_product_attention(q, k, v, is_causal=length > 1, enable_gqa=group > 1)
+
+
+def _attend_plainly(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The queries are the last positions of the keys."""
+    future = torch.full((q.size(2), k.size(2)), -torch.inf).triu(k.size(2) - q.size(2) + 1)
+    scores = (q @ k.mT).float() * q.size(-1) ** -0.5 + future
+    return scores.softmax(-1).to(v.dtype) @ v
 
 
 class Attention(nn.Module):

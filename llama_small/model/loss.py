@@ -18,23 +18,25 @@ def exponentiate_(logits: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tenso
     """Turn `logits` into the softmax's numerators. Returns each row's largest logit and its total."""
     scores = logits.float() if offsets is None else logits.float() + offsets
     top = scores.amax(-1, keepdim=True)
-    exponentials = (scores - top).exp()
-    totals = exponentials.sum(-1, keepdim=True)
-    logits.copy_(exponentials)
-    return top, totals
+    logits.copy_((scores - top).exp())
+    # Summing what was stored keeps the compiler from making an fp32 copy of it.
+    return top, logits.sum(-1, keepdim=True, dtype=torch.float32)
 
 
 def score_logits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether its target is the likeliest piece."""
-    scores = logits.float()
-    return scores.logsumexp(-1) - scores.gather(1, targets[:, None])[:, 0], scores.argmax(-1) == targets
+    scores, pieces = logits.float(), torch.arange(logits.size(1), device=logits.device).float()
+    top = scores.amax(-1, keepdim=True)
+    likeliest = torch.where(scores == top, pieces, torch.inf).amin(-1)  # argmax, which doesn't vectorize
+    losses = (scores - top).exp().sum(-1, keepdim=True).log() + top - scores.gather(1, targets[:, None])
+    return losses[:, 0], likeliest == targets
 
 
 class HeadLoss:
     """`hidden` is (tokens, dim), `head` is (pieces, dim), and products run in `dtype`."""
 
     def __init__(self, dtype: torch.dtype, compiled: Callable[[Any], Any] = lambda kernel: kernel) -> None:
-        self.dtype = dtype
+        self.dtype, self._buffer = dtype, torch.empty(0)
         self._exponentiate_, self._score_logits = compiled(exponentiate_), compiled(score_logits)
 
     def __call__(
@@ -55,27 +57,31 @@ class HeadLoss:
     def _with_gradients(
         self, hidden: Tensor, head: Tensor, targets: Tensor, offsets: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        loss, hidden_grad, head_grad = hidden.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(head)
         head = head.to(self.dtype)
+        loss, hidden_grad, head_grad = hidden.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(head)
         for rows, logits in self._chunks(hidden.to(self.dtype), head):
             is_scored, target = targets[rows, None] >= 0, targets[rows, None].clamp(min=0)
             target_logit = logits.gather(1, target).float() + (0 if offsets is None else offsets[target])
             top, total = self._exponentiate_(logits, offsets)
             loss += torch.where(is_scored, total.log() + top - target_logit, 0).sum()
             # The buffer becomes total * (softmax - one-hot). Dividing the small operands saves a pass.
-            logits.scatter_(1, target, ((target_logit - top).exp() - total).to(self.dtype))
+            tokens = torch.arange(len(logits), device=logits.device)[:, None]
+            logits[tokens, target] = ((target_logit - top).exp() - total).to(self.dtype)
             weight = is_scored / total
             torch.mul(logits @ head, weight, out=hidden_grad[rows])
-            head_grad += logits.T @ (hidden[rows] * weight).to(self.dtype)
+            head_grad.addmm_(logits.T, (hidden[rows] * weight).to(self.dtype))
         return loss, hidden_grad, head_grad
 
     def _chunks(self, hidden: Tensor, head: Tensor) -> Iterator[tuple[slice, Tensor]]:
         count = max(1, -(-len(hidden) * len(head) // CHUNK_LOGITS[hidden.device.type]))
         size = max(1, -(-len(hidden) // count))
-        buffer = hidden.new_empty(size, len(head))
+        # A GPU's allocator reuses the memory by itself, and a CUDA graph must own what it writes to.
+        if not hidden.is_cpu or len(self._buffer) < size * len(head):
+            self._buffer = hidden.new_empty(size * len(head))
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
-            yield rows, torch.mm(hidden[rows], head.T, out=buffer[: len(hidden) - start]).detach()
+            logits = self._buffer[: len(hidden[rows]) * len(head)].view(-1, len(head))
+            yield rows, torch.mm(hidden[rows], head.T, out=logits).detach()
 
 
 class _PrecomputedGradients(torch.autograd.Function):
@@ -88,4 +94,4 @@ class _PrecomputedGradients(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, head_grad = ctx.gradients
         del ctx.gradients  # They are scaled in place, so a second backward pass must fail.
-        return None, hidden_grad.mul_(scale), head_grad.mul_(scale), None, None
+        return None, hidden_grad.mul_(scale), head_grad.float().mul_(scale), None, None

@@ -12,7 +12,7 @@ from llama_small.model.cache import LayerCache
 from llama_small.model.dropout import dropout
 from llama_small.model.layers import Attention, RMSNorm, SwiGLU, rope_table
 
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING, LAST_GAIN, HEAD = "embed_tokens.weight", "norm.weight", "lm_head.weight"
 
 
 class Block(nn.Module):

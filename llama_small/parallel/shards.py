@@ -35,14 +35,6 @@ class Shards:
         dist.all_gather(parts, padded, group=self.group)
         return torch.cat(parts, dim).narrow(dim, 0, self.whole_shapes[name][dim])
 
-    def row_mean_squares(self, name: str, part: Tensor) -> Tensor:
-        """For each row that this rank has a part of, the mean square of the whole row."""
-        squares: Tensor = torch.linalg.vector_norm(part, dim=1).square_()
-        if self.split_dims.get(name) != 1:
-            return squares / part.size(1)
-        dist.all_reduce(squares, group=self.group)
-        return squares / self.whole_shapes[name][1]
-
     def norm(self, parts: Mapping[str, Tensor]) -> Tensor:
         """The norm of all the whole tensors together."""
         squares = torch.stack(torch._foreach_norm(list(parts.values()))).square_()
@@ -53,9 +45,9 @@ class Shards:
         return squares.sum().sqrt()
 
     def _dim(self, name: str, tensor: Tensor) -> int | None:
-        dim = self.split_dims.get(name)
-        # State with one number for each row has no columns to split.
-        return dim if dim is not None and dim < tensor.ndim else None
+        # State that isn't shaped like its weight, such as a number for each row, is whole on every rank.
+        is_split = name in self.split_dims and tensor.ndim == len(self.whole_shapes[name])
+        return self.split_dims[name] if is_split else None
 
     def _share(self, name: str, dim: int) -> int:
         return int(-(-self.whole_shapes[name][dim] // self.group.size()))

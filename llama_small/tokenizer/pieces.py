@@ -2,9 +2,9 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Sequence
-from itertools import chain, islice
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from sentencepiece import SentencePieceProcessor
 from llama_small.errors import UserError
 
 SPACE = "\u2581"  # how a piece spells a space
-# How far one piece's choice can depend on the text around it, in characters, with room to spare.
+# The text before a cut is encoded again with what follows, so that this gets no leading space.
 CONTEXT_CHARS = 128
 LARGEST_MODEL_BYTES = 256 << 20
 
@@ -66,14 +66,24 @@ class Tokenizer:
     def piece(self, piece_id: int) -> str:
         return str(self._processor.id_to_piece(piece_id))
 
-    def last_boundary(self, text: str) -> int:
-        """A position near the end of `text` that no piece spans, whatever text follows."""
+    def last_boundary(self, text: str) -> int | None:
+        """A position near the end of `text` that no piece can span, whatever text follows."""
         last = len(text) - CONTEXT_CHARS
-        first = max(1, last - 8 * CONTEXT_CHARS)
-        word_ends = [match.start() for match in re.compile(r"(?<=\S)\s").finditer(text, first, last)]
-        for cut in chain(islice(reversed(word_ends), 8), range(last, first, -1)):
+        places = range(last, max(1, last - 64 * CONTEXT_CHARS), -1)
+        unjoined = (
+            cut
+            for cut in places
+            if not text[cut - 1].isspace() and text[cut - 1 : cut + 1].replace(" ", SPACE) not in self._joined_pairs
+        )
+        # A model's normalizer can still join the two characters.
+        for cut in islice(unjoined, 64):
             before = text[max(0, cut - CONTEXT_CHARS) : cut]
             ids = self.encode(before)
             if self.encode(before + text[cut : cut + CONTEXT_CHARS])[: len(ids)] == ids:
                 return cut
-        return len(text)
+        return None
+
+    @cached_property
+    def _joined_pairs(self) -> set[str]:
+        pieces = map(self.piece, range(self.vocab_size))
+        return {piece[start : start + 2] for piece in pieces for start in range(len(piece) - 1)}

@@ -80,11 +80,8 @@ def _train(settings: Settings, plan: Plan, corpus: Corpus, folder: RunFolder, wo
         return summary
     say(describe_plan(plan, corpus, hardware, execution, world.size, rows, folder.path))
 
-    frequencies = corpus.piece_frequencies
-    model = Llama.from_weights(
-        plan.architecture, first_weights(plan, corpus.tokenizer, frequencies), plan.dropout
-    )
-    trainer = Trainer(model, plan, hardware, layout, rows, frequencies, execution.recompute)
+    model = Llama.from_weights(plan.architecture, first_weights(plan, corpus.pieces), plan.dropout)
+    trainer = Trainer(model, plan, hardware, layout, rows, corpus.pieces, execution.recompute)
     sources = [store.tokens for store in corpus.training]
     batches = TrainingBatches(sources, corpus.shares, plan.architecture.seq_len, plan.batch_size, plan.seed)
     with closing(Run(trainer, corpus, folder)) as run:

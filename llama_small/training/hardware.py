@@ -41,19 +41,12 @@ class Hardware:
 
     def peak_flops(self) -> float:
         """The device's rate of matrix products: a data sheet's, or else a short measurement."""
-        is_cpu = self.device.type == "cpu"
         if self.device.type == "cuda" and self.dtype == torch.bfloat16:
             name = torch.cuda.get_device_name(self.device)
             for model, flops in GPU_PEAK_FLOPS.items():
                 if model in name:
                     return flops
-        size = 1024 if is_cpu else 4096
-        matrix, seconds = torch.ones(size, size, dtype=self.dtype, device=self.device), []
-        for _ in range(4):
-            start = time.perf_counter()
-            float((matrix @ matrix)[0, 0])
-            seconds.append(time.perf_counter() - start)
-        return 2 * size**3 / min(seconds)
+        return measure_flops(self, size=1024 if self.device.type == "cpu" else 4096, repeats=4)
 
     def __str__(self) -> str:
         kind = self.device.type
@@ -65,11 +58,19 @@ class Hardware:
         return f"{kind}, {precision}, {'compiled' if self.compiles else 'eager'}"
 
 
+def measure_flops(hardware: Hardware, size: int, repeats: int) -> float:
+    matrix, seconds = torch.ones(size, size, dtype=hardware.dtype, device=hardware.device), []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
 def choose_device(requested: str) -> str:
-    available = {"cpu": lambda: True, "cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
     if requested == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
-    if not available[requested]():
+    if not torch.get_device_module(requested).is_available():
         raise UserError(f"--device {requested}: torch {torch.__version__} finds no such device here.")
     return requested
 

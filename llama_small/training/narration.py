@@ -49,7 +49,8 @@ def describe_plan(
     lines += [
         f"length    {plan.steps:,} steps of {plan.batch_size} rows: {short(plan.tokens)} tokens, "
         f"{plan.tokens / corpus.tokens:.2f} epochs",
-        f"recipe    {plan.recipe}: rate {plan.lr:g}, {plan.scheduler}, {plan.warmup_steps:,} warmup steps, {loss}",
+        f"recipe    {plan.recipe}: rate {plan.lr:g}, {plan.scheduler}, "
+        f"{plan.warmup_steps:,} warmup steps, {loss}",
         f"device    {hardware}, {rows} rows a pass" + f"; {ranks} processes, {layout}" * (ranks > 1),
         f"folder    {out}",
     ]
@@ -92,7 +93,7 @@ def _trend(events: list[dict[str, Any]], plan: Plan) -> str:
         if earlier and later:
             fall = fmean(earlier) - fmean(later)
             if fall > NOTICEABLE_LOSS:
-                return f"{label} loss was still falling, by {fall:.2f} in the last quarter: a longer run should gain."
+                return f"{label} loss was still falling, by {fall:.2f} in the last quarter: train longer."
             return f"{label} loss had stopped falling: try more data, a larger --preset or another --lr."
     return "The run was too short to say whether the loss was still falling."
 

@@ -10,13 +10,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from llama_small.parallel.shards import Shards
 
 Tensors = Mapping[str, Tensor]
-NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+# Each odd polynomial is the closest to 1 over the values that the one before it leaves, as in Polar
+# Express (Amsel et al., 2025). Four take singular values from [0.002, 1.02] to [0.65, 1.35].
+NEWTON_SCHULZ = [
+    (7.4919, -20.2515, 14.0222),
+    (4.1367, -3.4090, 0.7196),
+    (3.8895, -3.1297, 0.6559),
+    (2.8234, -2.0725, 0.4493),
+]
+CACHED_ENTRIES = 1 << 19
 LARGEST_STACK = 1 << 23  # entries orthogonalized at once
 
 
@@ -67,33 +76,51 @@ class AdamW(Optimizer):
 
 @dataclass
 class RowAdam(Optimizer):
-    """Adam for the embedding and the head, with one variance for each row and no momentum.
+    """Adam for one table of pieces, with one variance for each row and no momentum.
 
-    A row without a gradient then doesn't move, so a CPU touches only the pieces that a step used.
+    With `groups` (pieces, traits), each group of rows also moves as one, by its summed gradient. A
+    rare piece then learns from every piece that is spelled like it. Group 0 stands for none.
     """
 
     beta2: float
     shards: Shards
+    groups: Tensor | None = None
+    group_lr: float = 0.0
 
     def __post_init__(self) -> None:
-        self.state = {
-            "variance": {name: weight.new_zeros(len(weight)) for name, weight in self.weights.items()}
-        }
+        ((name, weight),) = self.weights.items()
+        self._rows = torch.arange(self.shards.whole_shapes.get(name, weight.shape)[0], device=weight.device)
+        self.state = {"variance": {name: weight.new_zeros(len(self._rows))}}
+        if self.groups is not None:
+            self.state["group_variance"] = {name: weight.new_zeros(int(self.groups.max()) + 1)}
+            self.groups = self.groups.to(weight.device)
 
     def step(self, gradients: Tensors, step: int, lr_scale: float, failed: Tensor) -> None:
-        for name, weight in self.weights.items():
-            gradient, variance = gradients[name], self.state["variance"][name]
-            squares = self.shards.row_mean_squares(name, gradient)
-            variance.lerp_(squares, 1 - self.beta2)
-            deviation = (variance / (1 - self.beta2 ** (step + 1))).sqrt_().add_(1e-12)[:, None]
-            rate = -self.lr * lr_scale * (1 - failed)
-            if weight.is_cpu and 2 * len(rows := squares.nonzero()[:, 0]) < len(weight):
-                update = gradient.index_select(0, rows).div_(deviation[rows])
-                weight.index_add_(0, rows, _finite_(update).mul_(rate))
-                gradient.index_fill_(0, rows, 0)
-            else:
-                weight.addcmul_(_finite_(gradient.div_(deviation)), rate)
-                gradient.zero_()
+        ((name, weight),) = self.weights.items()
+        whole, rate = self.shards.whole(name, gradients[name]), -lr_scale * (1 - failed)
+        scales, is_used = self._scales(whole, self.state["variance"][name], step)
+        # A row without a gradient doesn't move. On a GPU, finding such rows would make the host wait.
+        rows = is_used.nonzero()[:, 0] if whole.is_cpu else self._rows
+        gradient = _finite_(whole.index_select(0, rows))
+        moved = torch.zeros_like(whole) if self.shards.split_dims else weight
+        if self.groups is not None:
+            sums = _group_sums(gradient, self.groups[rows], len(self.state["group_variance"][name]))
+            group_scales, _ = self._scales(sums, self.state["group_variance"][name], step)
+            steps = _finite_(sums.mul_(group_scales * (rate * self.group_lr)))
+            # A CPU takes a few rows at a time, which stay in its cache.
+            size = CACHED_ENTRIES // moved.size(1) if moved.is_cpu else len(moved)
+            for some_rows, their_groups in zip(moved.split(size), self.groups.split(size), strict=True):
+                some_rows.add_(F.embedding_bag(their_groups, steps, mode="sum"))
+        moved.index_add_(0, rows, gradient.mul_(scales[rows] * (rate * self.lr)))
+        if moved is not weight:
+            weight.add_(self.shards.part(name, moved))
+        gradients[name].zero_()
+
+    def _scales(self, gradient: Tensor, variance: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        """Adam's factor for each row, and whether the row has a gradient."""
+        squares = torch.linalg.vector_norm(gradient, dim=1).square_() / gradient.size(1)
+        variance.lerp_(squares, 1 - self.beta2)
+        return _finite_((variance / (1 - self.beta2 ** (step + 1)) + 1e-24).rsqrt_())[:, None], squares > 0
 
 
 @dataclass
@@ -146,6 +173,15 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
         polynomial.diagonal(dim1=1, dim2=2).add_(a)
         x = x @ polynomial if is_tall else polynomial @ x
     return x
+
+
+def _group_sums(rows: Tensor, groups: Tensor, count: int) -> Tensor:
+    # Sorted, not scattered: every rank must add in the same order, or their weights would drift apart.
+    ascending, order = groups.flatten().sort(stable=True)
+    starts = torch.searchsorted(ascending, torch.arange(count, device=rows.device))
+    sums = F.embedding_bag(order // groups.size(1), rows, starts, mode="sum")
+    sums[0].zero_()
+    return sums
 
 
 def _finite_(update: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from llama_small.config.plan import Plan
 from llama_small.data.batches import IGNORED, Batch
 from llama_small.data.candidates import draw_candidates
+from llama_small.data.pieces import PieceFacts
 from llama_small.data.shuffle import keyed
 from llama_small.data.store import TokenStore
 from llama_small.evaluation.likelihood import Likelihood, measure_likelihood
@@ -42,7 +43,7 @@ class Trainer:
         hardware: Hardware,
         layout: Layout,
         micro_batch_size: int,
-        piece_frequencies: np.ndarray,
+        pieces: PieceFacts,
         recompute: bool = False,
     ) -> None:
         self.plan, self.hardware, self.layout, self.micro_batch_size = (
@@ -51,13 +52,13 @@ class Trainer:
             layout,
             micro_batch_size,
         )
-        self._piece_frequencies = piece_frequencies
+        self._piece_frequencies = pieces.frequencies
         self._objective = build_objective(model, hardware, layout, recompute)
         self._parameters = dict(model.named_parameters())
         for parameter in self._parameters.values():
             parameter.grad = torch.zeros_like(parameter)
         self.weights = {name: layout.local(parameter) for name, parameter in self._parameters.items()}
-        self.optimizers = make_optimizers(plan, self.weights, hardware.dtype, layout.shards)
+        self.optimizers = make_optimizers(plan, self.weights, pieces, hardware.dtype, layout.shards)
         self.step = 0
         # Becomes 1 at a non-finite loss or gradient. From then on, no step changes the weights.
         self.failed = torch.zeros((), device=hardware.device)

@@ -8,7 +8,7 @@ from typing import Literal
 from llama_small.config.settings import DataSettings
 from llama_small.data.files import DataFile
 from llama_small.data.formats.json_records import read_json
-from llama_small.data.formats.records import FormatError, Record
+from llama_small.data.formats.records import FormatError, Record, wrong_encoding
 from llama_small.data.formats.tables import read_csv, read_parquet
 from llama_small.data.formats.text import read_text
 
@@ -22,8 +22,9 @@ def read_records(file: DataFile, settings: DataSettings, on_read: Callable[[int]
         if kind == "parquet":
             yield from read_parquet(stream, settings.text_field)
             return
-        if kind == "binary" and not settings.encoding.startswith(("utf-16", "utf-32")):
-            raise FormatError("this is a binary file, not text, JSON, CSV or Parquet")
+        is_wide = settings.encoding.startswith(("utf-16", "utf-32"))
+        if not is_wide and (kind == "binary" or b"\0" in stream.peek(4)[:4]):
+            raise FormatError(f"a binary file, or {wrong_encoding(settings.encoding)}", line=1)
         # Bad bytes become lone surrogates, so that the record that holds them can be named.
         encoding = "utf-8-sig" if settings.encoding == "utf-8" else settings.encoding
         text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")

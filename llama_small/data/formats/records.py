@@ -40,6 +40,10 @@ class FormatError(UserError):
         self.line = line
 
 
+def wrong_encoding(encoding: str) -> str:
+    return f"not {encoding} text. Pass the right --encoding, such as cp1252 or utf-16"
+
+
 def sections(text: str, line: int, continues: bool = False) -> Iterator[Section]:
     for start in range(0, len(text) or 1, SECTION_CHARS):
         yield Section(text[start : start + SECTION_CHARS], continues or start > 0, line)

@@ -1,0 +1,43 @@
+"""llama_small and its peers, side by side. Run it with nothing else running: python experiments/benchmarks"""
+
+import argparse
+from pathlib import Path
+
+from loader import loader
+from scaling import data_parallel_speed, largest_preset, memory_per_rank
+from throughput import throughput
+from time_to_loss import time_to_loss
+from workloads import WORKLOADS, Workload, machine
+
+SUITES = {
+    "throughput": lambda workload, flags: throughput(workload, flags.batch_size, flags.peer_tokens_per_pass),
+    "time-to-loss": lambda workload, flags: time_to_loss(
+        workload, flags.peer_tokens, flags.muon, flags.cold, flags.plot
+    ),
+    "data-parallel": lambda workload, flags: data_parallel_speed(workload),
+    "memory": lambda workload, flags: memory_per_rank(workload),
+    "1b": lambda workload, flags: largest_preset(workload),
+    "loader": lambda workload, flags: loader(workload, flags.megabytes),
+}
+
+parser = argparse.ArgumentParser("python experiments/benchmarks", description=__doc__)
+parser.add_argument("--suite", nargs="+", choices=SUITES, default=["throughput", "time-to-loss"])
+parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=["reference"])
+parser.add_argument("--data", nargs="+", default=[], help="default: the built-in corpus")
+parser.add_argument("--val-data", nargs="+", default=[])
+parser.add_argument("--tokenizer", help="of 32,000 pieces, for reference and base (default: trained)")
+parser.add_argument("--batch-size", type=int, help="throughput: rows in a step")
+parser.add_argument(
+    "--peer-tokens-per-pass", nargs="+", type=int, default=[], help="throughput: sizes to try"
+)
+parser.add_argument("--peer-tokens", type=int, default=2_000_000, help="time-to-loss: the peer's budget")
+parser.add_argument("--muon", action="store_true", help="time-to-loss: the peer uses torch.optim.Muon")
+parser.add_argument("--cold", action="store_true", help="time-to-loss: also run with empty caches")
+parser.add_argument("--plot", type=Path, help="time-to-loss: also draw loss against seconds, into this file")
+parser.add_argument("--megabytes", nargs="+", type=int, default=[60, 600], help="loader: corpus sizes")
+flags = parser.parse_args()
+
+print(f"{machine()['name']}: {machine()['flops'] / 1e9:,.0f} GFLOP/s on a large matrix product")
+for name in flags.workload:
+    for suite in flags.suite:
+        SUITES[suite](Workload(name, flags.data, flags.val_data, flags.tokenizer), flags)

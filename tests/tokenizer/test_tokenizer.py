@@ -1,0 +1,132 @@
+import io
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from sentencepiece import SentencePieceTrainer
+from transformers import AutoTokenizer
+
+from llama_small.data import chunks
+from llama_small.data.formats.records import Section
+from llama_small.errors import UserError
+from llama_small.tokenizer.export import tokenizer_files
+from llama_small.tokenizer.pieces import SPACE, Tokenizer
+from llama_small.tokenizer.training import train_tokenizer
+from tests.support import make_documents
+
+CODE = Path(io.__file__).read_text() + "def f(x):\n        return x\n" * 50 + "漢字仮名" * 200
+FRAGMENTS = [
+    " ",
+    "  ",
+    "    ",
+    "\n",
+    "\t",
+    "\r\n",
+    "<s>",
+    "</s>",
+    "<unk>",
+    "<0x41>",
+    "🙂",
+    "The",
+    "é",
+    "<mask>",
+]
+texts = st.lists(
+    st.sampled_from(FRAGMENTS) | st.text(st.characters(codec="utf-8", exclude_characters=SPACE))
+).map("".join)
+
+
+def foreign_tokenizer(**options):
+    model = io.BytesIO()
+    SentencePieceTrainer.train(
+        sentence_iterator=iter([*make_documents(50), *CODE.splitlines()]),
+        model_writer=model,
+        vocab_size=500,
+        minloglevel=2,
+        **options,
+    )
+    return Tokenizer(model.getvalue())
+
+
+@pytest.fixture(scope="module")
+def tokenizers():
+    return {
+        "ours": train_tokenizer([CODE, *make_documents(50)], 700),
+        "unigram": foreign_tokenizer(),
+        "bpe with symbols": foreign_tokenizer(
+            model_type="bpe", user_defined_symbols=["<mask>"], byte_fallback=True
+        ),
+        "across words": foreign_tokenizer(
+            model_type="bpe", split_by_whitespace=False, add_dummy_prefix=False
+        ),
+    }
+
+
+@pytest.fixture(scope="module")
+def exported(tokenizers, tmp_path_factory):
+    opened = {}
+    for kind, tokenizer in tokenizers.items():
+        folder = tmp_path_factory.mktemp("exported")
+        for name, content in tokenizer_files(tokenizer, 10**6).items():
+            (folder / name).write_bytes(content)
+        opened[kind] = AutoTokenizer.from_pretrained(folder)
+    return opened
+
+
+@given(text=texts)
+def test_our_tokenizer_is_lossless(tokenizers, text):
+    assert tokenizers["ours"].decode(tokenizers["ours"].encode(text)) == text
+
+
+@given(text=texts)
+@example(text=CODE)
+@example(text=" <s> leading\n\n  🙂</s>")
+def test_transformers_gives_our_ids_and_text(tokenizers, exported, text):
+    ids = exported["ours"](text).input_ids
+    assert ids == [1, *tokenizers["ours"].encode(text)]
+    assert exported["ours"].decode(ids[1:]) == text
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe with symbols", "across words"])
+def test_other_kinds_of_sentencepiece_model_export_too(tokenizers, exported, kind):
+    for text in ["  The <mask> of\n\ntwo  <s> 🙂🙂 ", *make_documents(20, seed=3)]:
+        assert exported[kind](text).input_ids[1:] == tokenizers[kind].encode(text)
+
+
+@pytest.mark.parametrize("kind", ["ours", "unigram", "bpe with symbols", "across words"])
+@pytest.mark.parametrize(
+    "text", [CODE * 4, " ".join(make_documents(60)), ("漢字仮名" * 70 + "仮") * 40], ids=["code", "prose", "no spaces"]
+)
+def test_a_long_document_in_pieces_gives_the_ids_of_the_whole(tokenizers, kind, text, monkeypatch):
+    if kind == "unigram" and " " not in text:
+        pytest.skip("periodic text has equally likely segmentations, which rounding decides between")
+    monkeypatch.setattr(chunks, "SECTION_CHARS", 1000)
+    tokenizer = tokenizers[kind]
+    sections = [Section(text[start : start + 997], start > 0) for start in range(0, len(text), 997)]
+    spans = list(chunks.spans(sections, tokenizer))
+    assert len(spans) > 5
+    assert chunks.encode(spans, tokenizer).tolist() == [1, *tokenizer.encode(text), 2]
+
+
+def test_text_with_no_safe_cut_is_cut_anyway_and_loses_nothing(tokenizers, monkeypatch):
+    monkeypatch.setattr(chunks, "LONGEST_UNCUT_CHARS", 40_000)
+    spans = list(chunks.spans([Section(" " * 20_001, number > 0) for number in range(5)], tokenizers["ours"]))
+    assert len(spans) == 3
+    assert tokenizers["ours"].decode(chunks.encode(spans, tokenizers["ours"]).tolist()) == " " * 100_005
+
+
+def test_long_passages_are_trained_on():
+    assert len(train_tokenizer(["zyzzyva " * 2000], 300).encode("zyzzyva")) == 1
+
+
+def test_a_vocabulary_too_small_for_the_characters_is_explained():
+    with pytest.raises(UserError, match="Pass --vocab-size"):
+        train_tokenizer(make_documents(5), 262)
+
+
+@pytest.mark.parametrize("content", [b"", b'{"model": {}}', b"version https://git-lfs.github.com/spec/v1\n"])
+def test_a_file_that_is_no_model_is_named(content):
+    Path("bad.model").write_bytes(content)
+    with pytest.raises(UserError, match=r"bad\.model is not a SentencePiece model"):
+        Tokenizer.load(Path("bad.model"))
