@@ -20,17 +20,18 @@ def atomically(target: Path) -> Iterator[Path]:
 
     A file replaces an existing one; a folder can't.
     """
-    aside = _aside(target)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    _delete(aside)
+    # In a folder of its own, so that a library's temporary files are cleared away with it.
+    workplace = _aside(target)
+    _delete(workplace)
+    workplace.mkdir(parents=True)
     try:
-        yield aside
-        for path in [*aside.rglob("*"), aside]:
+        yield workplace / target.name
+        for path in workplace.rglob("*"):
             _sync(path)
-        aside.replace(target)
+        (workplace / target.name).replace(target)
         _sync(target.parent)
     finally:
-        _delete(aside)
+        _delete(workplace)
 
 
 def remove(target: Path) -> None:

@@ -55,10 +55,14 @@ def write_weights(path: Path, weights: Mapping[str, Tensor], record: dict[str, A
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    # safetensors makes a private file. Ours follows the umask, like the others that colleagues share.
+    path.touch()
+    mode = path.stat().st_mode
     try:
         save_file(tensors, path, metadata)
     except SafetensorError as error:
         raise OSError(f"can't write {path}: {error}") from None
+    path.chmod(mode)
 
 
 def read_record(folder: Path) -> dict[str, Any]:

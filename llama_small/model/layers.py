@@ -8,7 +8,7 @@ from llama_small.config.architecture import Architecture
 from llama_small.model.cache import LayerCache
 
 # Up to this length, compiled matrix products beat the library's CPU attention kernel.
-LONGEST_PLAIN_ATTENTION, QUERY_BLOCK = 1024, 128
+LONGEST_PLAIN_ATTENTION, QUERY_BLOCK = 512, 128
 
 
 class RMSNorm(nn.Module):

@@ -1,6 +1,7 @@
 """The processes of a run, and the few things that they must agree on."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -94,11 +95,33 @@ def join_world(device_type: str) -> Iterator[World]:
     # torchrun sets one thread for each of several processes, which would idle most of a large CPU.
     if device_type == "cpu" and os.environ.get("OMP_NUM_THREADS") == "1" and local_size() > 1:
         torch.set_num_threads(max(1, usable_cores() // local_size()))
-    # torchrun's store outlives a restart, and the last attempt's addresses are still in it.
     store, rank, _ = next(dist.rendezvous("env://"))
-    attempt = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    attempt = dist.PrefixStore(f"attempt-{_attempt_number(store, rank, size)}", store)
     dist.init_process_group(
         "nccl" if device_type == "cuda" else "gloo", store=attempt, rank=rank, world_size=size
     )
     yield World(device, rank, size, control=dist.new_group(backend="gloo", timeout=PATIENCE))
     dist.destroy_process_group()
+
+
+def _attempt_number(store: dist.Store, rank: int, size: int) -> int:
+    """A number that all living ranks agree on, and that no earlier attempt had.
+
+    torchrun's store outlives a restart and still holds the dead ranks' addresses, and its count of
+    restarts can differ between nodes. So each rank draws a ticket, which the first rank answers.
+    """
+    if rank:
+        attempt = int(store.get(f"answer-{store.add('tickets', 1)}"))
+        store.add(f"joined-{attempt}", 1)
+        return attempt
+    attempt, answered = store.add("attempts", 1), 0
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"joined-{attempt}", 0) < size - 1:
+        if answered < store.add("tickets", 0):
+            answered += 1
+            store.set(f"answer-{answered}", str(attempt))
+        elif time.monotonic() > deadline:
+            raise UserError(f"not all {size} processes joined within {store.timeout}.")
+        else:
+            time.sleep(0.01)
+    return attempt

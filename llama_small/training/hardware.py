@@ -5,6 +5,7 @@ import importlib.util
 import os
 import platform
 import shutil
+import subprocess
 import sysconfig
 import time
 from dataclasses import dataclass
@@ -22,6 +23,10 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 GPU_PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
 
+class CompileError(UserError):
+    exit_code = 1
+
+
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
@@ -33,7 +38,20 @@ class Hardware:
             return function
         # On a CPU, the pattern matcher would turn our plain attention back into the slower kernel.
         options = {"pattern_matcher": False} if self.device.type == "cpu" else None
-        return torch.compile(function, dynamic=dynamic, options=options)  # type: ignore[arg-type]
+        compiled = torch.compile(function, dynamic=dynamic, options=options)  # type: ignore[arg-type]
+
+        def call(*arguments: Any) -> Any:
+            try:
+                return compiled(*arguments)
+            except torch._dynamo.exc.BackendCompilerFailed as error:
+                from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+                raise CompileError(
+                    f"torch.compile failed ({str(error).splitlines()[0]}). Pass --no-compile. If an earlier "
+                    f"run was killed while compiling, deleting {cache_dir()} cures it."
+                ) from error
+
+        return call
 
     def autocast(self) -> torch.autocast:
         enabled = self.dtype != torch.float32
@@ -102,8 +120,9 @@ def _compile_obstacle(device: torch.device) -> str | None:
     if device.type == "mps":
         return "its MPS back end is a prototype"
     compiler = os.environ.get("CXX") or {"Darwin": "clang++", "Windows": "cl"}.get(platform.system(), "g++")
-    if not shutil.which(compiler):
-        return f"no C++ compiler ({compiler}) was found"
+    # macOS has a clang++ that only offers to install the real one.
+    if not shutil.which(compiler) or (os.name == "posix" and subprocess.run([compiler, "--version"], capture_output=True).returncode):
+        return f"no working C++ compiler ({compiler}) was found"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's C headers are not installed"
     if device.type == "cuda" and not (

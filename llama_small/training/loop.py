@@ -2,6 +2,7 @@
 
 from llama_small.data.batches import TrainingBatches
 from llama_small.training.cadence import Cadence
+from llama_small.training.hardware import CompileError
 from llama_small.training.run import Run
 from llama_small.training.signals import StoppedError, StopRequests
 from llama_small.training.trainer import Trainer
@@ -26,7 +27,7 @@ def fit(trainer: Trainer, batches: TrainingBatches, cadence: Cadence, run: Run) 
         except StoppedError:
             run.save()
             raise
-        except Exception as error:
+        except CompileError as error:
             # Ctrl-C also reaches a compiler that is running for us, which then fails.
             if stop.received and trainer.layout.world.size == 1:
                 run.save()

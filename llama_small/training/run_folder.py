@@ -95,11 +95,11 @@ class RunFolder:
         if val_loss >= self.best()["val_loss"]:
             return
         best, record = self.path / "best", {"step": step, "val_loss": val_loss}
-        # A folder can't be renamed over another, and its other files never change.
-        with storage.atomically(best / WEIGHTS_FILE if best.exists() else best) as aside:
-            if best.exists():
+        if best.exists():  # A folder can't be renamed over another, and its other files never change.
+            with storage.atomically(best / WEIGHTS_FILE) as aside:
                 write_weights(aside, weights, record)
-            else:
+        else:
+            with storage.atomically(best) as aside:
                 self._write_model(aside, weights, record)
 
     def save_checkpoint(

@@ -94,8 +94,9 @@ def test_a_model_that_cannot_fit_is_refused_with_its_estimate(command, small):
     assert not Path("huge").exists()
 
 
-def test_without_a_compiler_a_run_says_so_and_goes_on(command, small, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_a_run_says_so_and_goes_on(command, small, monkeypatch, compiler):
+    monkeypatch.setenv("CXX", compiler)
     code, output, errors = command("train", *flags(small, compile=True), "--json")
     assert (code, json.loads(output)["steps"]) == (0, 12)
     assert errors.count("without torch.compile") == 1

@@ -76,7 +76,7 @@ def test_rope_matches_transformers_over_the_whole_context():
     assert_same_function(lambda: rotate(x, rope_table(shape)), theirs, x, tolerance=1e-6)
 
 
-@pytest.mark.parametrize("length", [1, 7, 300])
+@pytest.mark.parametrize("length", [1, 7, 300, 520])
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
 @pytest.mark.parametrize("as_compiled", [False, True])
 def test_attention_follows_its_formula(length, kv_heads, as_compiled, monkeypatch):

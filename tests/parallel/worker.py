@@ -1,5 +1,6 @@
 """Runs jobs on the ranks that torchrun started, so that many tests share one start-up."""
 
+import dataclasses
 import json
 import signal
 import sys
@@ -54,7 +55,7 @@ def train(world, values, stop_after=None, muon_on_shards=False):
     def init(trainer, *args):
         original_init(trainer, *args)
         if muon_on_shards:
-            trainer.optimizers[0].shards = Shards()
+            trainer.optimizers[0] = dataclasses.replace(trainer.optimizers[0], shards=Shards())
 
     Trainer.train_step, Trainer.__init__ = train_step, init
     try:
