@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import time
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -17,7 +18,9 @@ def speaks() -> bool:
 
 def say(message: str = "") -> None:
     if speaks():
-        tqdm.write(message, file=sys.stderr)
+        # A closed pipe or terminal must not end a run before it has saved.
+        with suppress(OSError):
+            tqdm.write(message, file=sys.stderr)
 
 
 def printable(text: str) -> str:

@@ -17,7 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback
 
 # The best of the settings tried, by optimizer: see docs/performance.md.
 ADAMW = {"lr": 2e-3, "warmup": 0.1}
-MUON = {"lr": 0.01, "embedding_lr": 0.01, "head_lr": 3e-3, "warmup": 0.05}
+MUON = {"lr": 0.01, "embedding_lr": 0.04, "head_lr": 3e-3, "warmup": 0.05}
 
 
 class Rows(torch.utils.data.Dataset):

@@ -23,7 +23,7 @@ def time_to_loss(workload: Workload, peer_tokens: int, muon: bool, cold: bool, p
         "its first step", f"{peer.step_times[1]:.1f} s, and {first_try.step_times[1]:.1f} s on its first try"
     )
 
-    ours = _shortest_run(workload, peer.val_loss, peer_tokens * (0.4 if muon else 0.25))
+    ours = _shortest_run(workload, peer.val_loss, peer_tokens * (0.5 if muon else 0.26))
     if ours is None:
         report("ratio", f"not reached in {MOST_TRIES} tries")
         return

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llama_small.errors import UserError
@@ -52,5 +52,6 @@ def _report(message: str, exit_code: int) -> int:
             # Most errors reach every rank. torchrun ends this wait as soon as the first has said it.
             time.sleep(SECONDS_FOR_FIRST_RANK_TO_SPEAK)
             return exit_code
-    print(message, file=sys.stderr)
+    with suppress(OSError):
+        print(message, file=sys.stderr)
     return exit_code

@@ -58,6 +58,7 @@ def number(wanted: str, holds: Callable[[float], bool], kind: type = float) -> P
 
 count = number("a whole number from 1", lambda value: 1 <= value < 2**53, int)
 whole = number("a whole number from 0", lambda value: 0 <= value < 2**53, int)
+vocabulary = number("a whole number from 300 (256 pieces are bytes)", lambda value: 300 <= value < 2**24, int)
 positive = number("a number above 0", lambda value: value > 0)
 non_negative = number("a number from 0", lambda value: value >= 0)
 share = number("a number from 0 to 1", lambda value: 0 <= value <= 1)

@@ -87,7 +87,7 @@ def make_plan(settings: Settings, vocab_size: int, corpus_tokens: int) -> Plan:
         tokens = length.max_tokens or round(epochs * ((corpus_tokens - 1) // seq_len * seq_len))
 
     given = {name: value for name, value in vars(settings.optimization).items() if value is not None}
-    values = recipe_defaults(settings.optimization.recipe, architecture, tokens) | given
+    values = recipe_defaults(settings.optimization.recipe, architecture, tokens, corpus_tokens) | given
     batch_tokens = values["batch_size"] * seq_len
     steps = length.max_steps or max(1, math.ceil(tokens / batch_tokens))
     warmup = values.pop("warmup")
@@ -107,7 +107,11 @@ def make_plan(settings: Settings, vocab_size: int, corpus_tokens: int) -> Plan:
     return Plan(architecture, settings.model.dropout, steps=steps, warmup_steps=warmup_steps, **values)
 
 
-def token_budget(settings: Settings, vocab_size: int) -> int | None:
-    """What the run trains on, if the flags alone decide it. This also checks them against each other."""
-    has_length = settings.length.max_steps or settings.length.max_tokens
-    return make_plan(settings, vocab_size, corpus_tokens=1).tokens if has_length else None
+def provisional_plan(settings: Settings, vocab_size: int) -> Plan:
+    """The plan for an endless corpus. Making it checks the flags against each other before any work."""
+    return make_plan(settings, vocab_size, corpus_tokens=1 << 50)
+
+
+def token_budget(settings: Settings, plan: Plan) -> int | None:
+    """What the run trains on, if the flags alone decide it."""
+    return settings.length.max_tokens or (plan.tokens if settings.length.max_steps else None)

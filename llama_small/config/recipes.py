@@ -20,22 +20,27 @@ LLAMA = {
 
 # `fast` was tuned at this width and budget, and is scaled from there.
 TUNED_DIM, TUNED_TOKENS, TUNED_BATCH_TOKENS, TUNED_LR = 256, 700_000, 2048, 3e-3
+SMALL_CORPUS_TOKENS = 300_000
 # Below this share of a step's arithmetic, the saving isn't worth an estimated loss.
 SMALLEST_SAMPLING_GAIN = 0.1
 
 
-def recipe_defaults(recipe: str, architecture: Architecture, tokens: int) -> dict[str, Any]:
+def recipe_defaults(
+    recipe: str, architecture: Architecture, tokens: int, corpus_tokens: int
+) -> dict[str, Any]:
     """`tokens` is how many the run trains on."""
     if recipe == "llama":
         return LLAMA
     longer = max(1.0, tokens / TUNED_TOKENS)
     rows = TUNED_BATCH_TOKENS * math.sqrt(longer) / architecture.seq_len
+    # Muon memorizes a small corpus within a few epochs, unless decay makes it forget within one.
+    repeats = max(0.0, tokens / corpus_tokens - 1) * min(1.0, math.sqrt(SMALL_CORPUS_TOKENS / corpus_tokens))
     return {
         "scheduler": "wsd",
         "warmup": "3%",
         "lr": float(f"{TUNED_LR * math.sqrt(TUNED_DIM / architecture.dim) * longer**-0.15:.2g}"),
         "decay_fraction": 0.7,
-        "weight_decay": 0.15,
+        "weight_decay": round(min(0.15 + 0.2 * repeats, 1.5), 2),
         "beta1": 0.85,
         "beta2": 0.95,
         "clip": 0.0,

@@ -10,6 +10,9 @@ from llama_small.config.settings import LENGTH_SETTINGS, ExecutionSettings, RunS
 from llama_small.errors import UserError
 from llama_small.locations import is_url, without_secrets
 
+# Where a run took place is no part of repeating it.
+PLACE = ("out", "device", "tensor_parallel", "fsdp")
+
 
 def describe_settings(settings: Settings, plan: Plan) -> dict[str, Any]:
     """`settings` has every resolved value. `requested` has what was asked for, with null for derived."""
@@ -30,7 +33,13 @@ def settings_from_config(path: Path, flags: dict[str, Any]) -> Settings:
     if "requested" in values:
         # Values that were derived from a changed one, such as a preset's width, must follow it.
         is_repeat = flags.keys() <= {*vars(ExecutionSettings()), *vars(RunSettings())}
-        values = values["settings" if is_repeat else "requested"] | {"out": None}
+        requested = values["requested"]
+        length = {name: requested[name] for name in LENGTH_SETTINGS}
+        # The way the length was given decides how much of a huge corpus is read.
+        resolved = values["settings"] | (length if any(length.values()) else {})
+        values = {
+            name: value for name, value in (resolved if is_repeat else requested).items() if name not in PLACE
+        }
     for rivals in (LENGTH_SETTINGS, ("tokenizer", "vocab_size")):
         if flags.keys() & rivals:
             values |= dict.fromkeys(rivals)

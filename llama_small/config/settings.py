@@ -33,13 +33,16 @@ class DataSettings(Checked):
     split_on: str = setting(
         "endoftext", OneOf(("endoftext", "lines", "blank-lines")), "what ends a text file's documents"
     )
+    csv_quotes: bool | None = setting(
+        None, parse.switch, "whether quotes enclose CSV and TSV cells (default: yes)"
+    )
     encoding: str = setting("utf-8", parse.text_encoding, "encoding of the files")
     skip_bad_records: bool = setting(False, parse.switch, "count unreadable records and go on")
     dedup: bool = setting(False, parse.switch, "drop exact duplicates of a document")
     tokenizer: str | None = setting(
         None, parse.path, "a SentencePiece model (default: one trained on the data)"
     )
-    vocab_size: int | None = setting(None, parse.count, "pieces of a trained tokenizer (default: 4096)")
+    vocab_size: int | None = setting(None, parse.vocabulary, "pieces of a trained tokenizer (default: 4096)")
     chunk_size: int = setting(20_000, parse.count, "documents read and tokenized at a time")
     max_documents: int | None = setting(None, parse.count, "use only the first documents")
     val_documents: int = setting(10_000, parse.count, "validate on at most this many documents")

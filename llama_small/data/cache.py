@@ -15,7 +15,7 @@ from llama_small.console import say
 
 # Raise this when the same files and settings come to give other text or tokens.
 CACHE_VERSION = 1
-_ENTRY = re.compile(r"(validation|tokenizer|tokens)-[0-9a-f]{24}")
+CACHE_ENTRY = re.compile(r"(validation|tokenizer|tokens)-[0-9a-f]{24}")
 
 
 def fingerprint(*content: object) -> str:
@@ -35,7 +35,7 @@ class Cache:
 
     def entries(self) -> list[Path]:
         """Only what we wrote: --cache-dir may be a folder that holds other things."""
-        return [path for path in sorted(self.folder.glob("*-*")) if _ENTRY.fullmatch(path.name)]
+        return [path for path in sorted(self.folder.glob("*-*")) if CACHE_ENTRY.fullmatch(path.name)]
 
     def size(self) -> int:
         files = (file for entry in self.entries() for file in [entry, *entry.rglob("*")])

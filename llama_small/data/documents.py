@@ -99,7 +99,9 @@ class Reader:
         except UserError:
             raise
         except UnicodeError as error:
-            raise UserError(f"{_place(file, line + 1)}: {wrong_encoding(self.settings.encoding)} ({error}).") from None
+            raise UserError(
+                f"{_place(file, line + 1)}: {wrong_encoding(self.settings.encoding)} ({error})."
+            ) from None
         except PermissionError:
             raise UserError(f"{file.name}: no permission to read it.") from None
         except Exception as error:  # Each decompressor and network library has errors of its own.

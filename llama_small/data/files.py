@@ -1,6 +1,8 @@
 """One data file: what its name says about its format, and its bytes as a stream."""
 
 import io
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any, Literal, NamedTuple
@@ -22,6 +24,7 @@ _SUFFIXES: dict[Kind, str] = {
     "hs ml sh sql css html xml yaml yml toml ini cfg",
 }
 KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+ZSTD_LONG_WINDOWS = {100: 31}  # ZSTD_d_windowLogMax, for dumps made with `zstd --long=31`
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -67,14 +70,22 @@ class DataFile(NamedTuple):
             # A block size of 0 streams a URL in one request. Parquet has to seek.
             streamed = self.path.startswith("http") and kind != "parquet"
             raw = stack.enter_context(self.filesystem.open(self.path, block_size=0 if streamed else None))
-            if kind == "parquet" and not compression:
-                self._check_start(raw.read(len(LFS_POINTER)))
+            if kind == "parquet":
+                self._check_start(start := raw.read(len(LFS_POINTER)))
+                raw.seek(0)
+            # pandas names a file .parquet.gzip when only its pages are compressed.
+            if kind == "parquet" and (start.startswith(b"PAR1") or not compression):
                 yield raw
                 on_read(self.size)
                 return
             stream = io.BufferedReader(_Metered(raw, self.size, on_read), 1 << 16)
             self._check_start(stream.peek())
-            yield stack.enter_context(compr[compression](stream, mode="rb"))
+            options = {"options": ZSTD_LONG_WINDOWS} if compression == "zstd" else {}
+            content = stack.enter_context(compr[compression](stream, mode="rb", **options))
+            if kind == "parquet":
+                shutil.copyfileobj(content, seekable := stack.enter_context(tempfile.TemporaryFile()))
+                content = seekable
+            yield content
 
     def _check_start(self, start: bytes) -> None:
         if start.startswith(LFS_POINTER):

@@ -1,6 +1,7 @@
 """The files under a path, folder, glob or URL."""
 
 import glob
+import hashlib
 import os
 import re
 import stat
@@ -17,7 +18,16 @@ from llama_small.errors import UserError
 from llama_small.locations import is_url, without_secrets
 
 LOCAL = LocalFileSystem()
-REMOTE_STAMP_KEYS = ("mtime", "ETag", "etag", "LastModified", "Last-Modified", "blob_id", "updated")
+REMOTE_STAMP_KEYS = (
+    "mtime",
+    "ETag",
+    "etag",
+    "LastModified",
+    "Last-Modified",
+    "blob_id",
+    "updated",
+    "created",
+)
 NOT_LIBRARY = re.compile(r"(^|/)(tests?|idle_test|(site|dist)-packages|config-[^/]*)/|_sysconfig")
 
 
@@ -35,7 +45,9 @@ def list_files(location: str) -> Listing:
         raise UserError(
             f'{without_secrets(location)}: {error}. Run `pip install ".[remote]"` in the checkout.'
         ) from None
-    except FileNotFoundError:
+    except FileNotFoundError as error:
+        if error.filename and not is_url(location):
+            raise UserError(f"{error.filename} is a link to nothing. Fetch its file, or delete it.") from None
         listing = Listing({})
     except Exception as error:  # Each of fsspec's back ends has errors of its own.
         cause = str(error).replace(location, without_secrets(location))
@@ -100,7 +112,13 @@ def _list_remote(url: str) -> Listing:
     filesystem, path = fsspec.core.url_to_fs(url)
 
     def remote_file(info: dict[str, Any]) -> DataFile:
-        stamp = " ".join(str(info.get(key)) for key in REMOTE_STAMP_KEYS)
+        stamp = " ".join(str(info[key]) for key in REMOTE_STAMP_KEYS if key in info)
+        if not stamp:  # Only the content can tell whether this server's file has changed.
+            with filesystem.open(info["name"], block_size=0) as file:
+                hashed = hashlib.sha256()
+                while block := file.read(1 << 20):
+                    hashed.update(block)
+            stamp = hashed.hexdigest()
         return DataFile(filesystem, info["name"], info["size"] or 0, stamp, identity=info["name"])
 
     root, pattern = _split_glob(path) if "*" in without_secrets(path) else (path.rstrip("/") + "/", "")

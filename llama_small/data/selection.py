@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from llama_small.data.cache import CACHE_ENTRY
 from llama_small.data.files import DataFile, FileType, file_type
 from llama_small.data.formats import sniff
 from llama_small.data.listing import list_files
@@ -23,9 +24,9 @@ SPLIT_WORDS = {
 RECORD_KINDS = ("json", "csv", "parquet")
 HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/|__pycache__/|~\$)|~$")
 METADATA = re.compile(
-    r"(^|/)((readme|licen[sc]e|copying|notice|citation|(sha\d*|md5)sums?|checksums?)(\.\w+)?"
-    r"|_success|desktop\.ini|[^/]*\.(crc|lock|md5|sha256)"
-    r"|(dataset_(infos?|dict)|state|metadata|manifest|stats|croissant|datapackage|dataset-metadata)\.json)$",
+    r"(^|/)(readme[^/]*|(licen[sc]e|copying|notice|citation|(sha\d*|md5)sums?|checksums?|metadata)(\.\w+)?"
+    r"|_success|desktop\.ini|requirements\.txt|[^/]*\.(crc|lock|md5|sha256|ipynb)|(dataset_(infos?|dict)"
+    r"|dataset-metadata|config|state|manifest|stats|croissant|datapackage|package(-lock)?)\.json)$",
     re.IGNORECASE,
 )
 RUN_FOLDER_MARK = "run.lock"
@@ -71,7 +72,7 @@ def select(location: str) -> Selection:
         named_as = file_type(name)
         if HIDDEN.search(name):
             selection.passed_over["hidden"].append(name)
-        elif METADATA.search(name) or name.startswith(runs):
+        elif METADATA.search(name) or name.startswith(runs) or CACHE_ENTRY.search(name):
             selection.passed_over["metadata"].append(name)
         elif named_as.kind == "unknown" and sniff(file) == "binary":
             selection.passed_over["binary"].append(name)
@@ -83,7 +84,7 @@ def select(location: str) -> Selection:
         del types[name]
 
     # A glob such as test-* names its split outright.
-    splits = {} if _split_in(listing.pattern.lower()) else _splits(types)
+    splits = {} if _SPLIT_WORD.search(listing.pattern.lower()) else _splits(types)
     training = {name: types[name] for name in types if splits.get(name, "train") == "train"}
     _refuse_copies(selection.location, training, [name for name in splits if splits[name] == "train"])
     for name in types:
@@ -102,32 +103,53 @@ def _side_files(types: dict[str, FileType], files: dict[str, DataFile]) -> list[
     for name, named_as in types.items():
         size["records" if named_as.kind in RECORD_KINDS else named_as.kind] += files[name].size
     if size["records"] > size["source"] + size["text"]:
-        return [name for name, t in types.items() if t.kind == "source" or t.suffix in ("md", "rst")]
+        others = {name: t for name, t in types.items() if t.kind not in RECORD_KINDS}
+        return [
+            name
+            for name, t in others.items()
+            if t.kind == "source"
+            or t.suffix in ("md", "rst")
+            or files[name].size < min(size["records"] / 10, 1 << 16)
+        ]
     if size["source"] > size["records"] + size["text"]:
         return [name for name, t in types.items() if t.kind == "csv" or t.suffix == "json"]
+    if size["text"] > 10 * size["source"]:
+        return [name for name, t in types.items() if t.kind == "source"]
     return []
 
 
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(?![a-z])")
-_ONLY_A_SPLIT_WORD = re.compile(rf"(?:^|/)({'|'.join(SPLIT_WORDS)})(?:[-_. \d]|of|set|data)*(?=/|$)")
-
-
-def _split_in(stem: str, pattern: re.Pattern[str] = _SPLIT_WORD) -> str | None:
-    words = pattern.findall(stem)
-    return SPLIT_WORDS[words[-1]] if words else None
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(?:set|data)?(?![a-z])")
+_ONLY_NUMBERS = re.compile(r"(?:[-_. \d]|of|set|data)*(?:/|$)")
 
 
 def _splits(types: dict[str, FileType]) -> dict[str, str]:
     """The split that each file is named as, if any."""
-    candidates = {name: t for name, t in types.items() if t.kind != "source" and _SPLIT_WORD.search(t.stem)}
-    stems = {t.stem for t in candidates.values()}
+    # The last word counts: the-test-corpus/train.jsonl is for training.
+    words = {name: found[-1] for name, t in types.items() if (found := list(_SPLIT_WORD.finditer(t.stem)))}
+    words = {
+        name: word
+        for name, word in words.items()
+        if types[name].kind != "source" or "/" in word.string[word.end() :]
+    }
+    siblings = defaultdict(set)
+    for word in words.values():
+        siblings[word.string[: word.start()]].add(SPLIT_WORDS[word[1]])
     splits = {}
-    for name, named_as in candidates.items():
+    for name, word in words.items():
+        before, after, kind = word.string[: word.start()], word.string[word.end() :], types[name].kind
         # wiki.test.txt beside wiki.train.txt is a split; the-turing-test.txt is a book.
-        twins = {_SPLIT_WORD.sub(word, named_as.stem) for word in SPLIT_WORDS} & stems
-        loosely = named_as.kind in RECORD_KINDS or len(twins) > 1
-        if split := _split_in(named_as.stem, _SPLIT_WORD if loosely else _ONLY_A_SPLIT_WORD):
-            splits[name] = split
+        has_siblings = "train" in siblings[before] and len(siblings[before]) > 1
+        stands_alone = before[-1:] in ("", "/") and _ONLY_NUMBERS.match(after)
+        if kind == "source":  # train.py and test/ are a program's, unless there is a train/ too.
+            is_split = has_siblings
+        else:  # docs/dev/ is no split either.
+            is_split = (
+                kind in RECORD_KINDS
+                or has_siblings
+                or bool(stands_alone and not (before and word[1] in ("dev", "eval")))
+            )
+        if is_split:
+            splits[name] = SPLIT_WORDS[word[1]]
     return splits
 
 

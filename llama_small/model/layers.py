@@ -39,11 +39,16 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal attention with grouped queries, which are the whole sequence or its last position."""
     length, group = q.size(2), q.size(1) // k.size(1)
-    if torch.compiler.is_compiling() and q.is_cpu and length <= LONGEST_PLAIN_ATTENTION:
-        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    is_plain = torch.compiler.is_compiling() and q.is_cpu and length <= LONGEST_PLAIN_ATTENTION
+    # Of CUDA's kernels that never hold all the scores, the one for fp32 can't group queries.
+    if is_plain or (q.is_cuda and q.dtype == torch.float32):
+        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
+    if is_plain:
         # Blocks of queries skip most of the masked half.
         ends = range(QUERY_BLOCK, length + QUERY_BLOCK, QUERY_BLOCK)
-        blocks = [_attend_plainly(q[:, :, end - QUERY_BLOCK : end], k[:, :, :end], v[:, :, :end]) for end in ends]
+        blocks = [
+            _attend_plainly(q[:, :, end - QUERY_BLOCK : end], k[:, :, :end], v[:, :, :end]) for end in ends
+        ]
         return torch.cat(blocks, dim=2)
     return F.scaled_dot_product_attention(q, k, v, is_causal=length > 1, enable_gqa=group > 1)
 

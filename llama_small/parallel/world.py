@@ -18,6 +18,7 @@ from llama_small.tokenizer.pieces import usable_cores
 T = TypeVar("T")
 # Tokenizing a large corpus takes hours. A rank that dies ends the others through torchrun, not by this.
 PATIENCE = timedelta(days=7)
+JOINING_SECONDS = 1800
 
 
 def launched_size() -> int:
@@ -115,13 +116,13 @@ def _attempt_number(store: dist.Store, rank: int, size: int) -> int:
         store.add(f"joined-{attempt}", 1)
         return attempt
     attempt, answered = store.add("attempts", 1), 0
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + JOINING_SECONDS
     while store.add(f"joined-{attempt}", 0) < size - 1:
         if answered < store.add("tickets", 0):
             answered += 1
             store.set(f"answer-{answered}", str(attempt))
         elif time.monotonic() > deadline:
-            raise UserError(f"not all {size} processes joined within {store.timeout}.")
+            raise UserError(f"not all {size} processes joined within {JOINING_SECONDS // 60} minutes.")
         else:
             time.sleep(0.01)
     return attempt

@@ -73,7 +73,8 @@ class Tokenizer:
         unjoined = (
             cut
             for cut in places
-            if not text[cut - 1].isspace() and text[cut - 1 : cut + 1].replace(" ", SPACE) not in self._joined_pairs
+            if not text[cut - 1].isspace()
+            and text[cut - 1 : cut + 1].replace(" ", SPACE) not in self._joined_pairs
         )
         # A model's normalizer can still join the two characters.
         for cut in islice(unjoined, 64):

@@ -1,11 +1,12 @@
 """Training a lossless BPE model."""
 
 import io
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from sentencepiece import SentencePieceTrainer
 
-from llama_small.errors import UserError
 from llama_small.tokenizer.pieces import Tokenizer
 
 DEFAULT_VOCAB_SIZE = 4096
@@ -20,31 +21,32 @@ def sample_bytes(vocab_size: int) -> int:
 def train_tokenizer(passages: Sequence[str], vocab_size: int) -> Tokenizer:
     """A model of `vocab_size` pieces, or fewer if the text has no more to offer."""
     model = io.BytesIO()
-    try:
-        SentencePieceTrainer.train(
-            sentence_iterator=iter(passages),
-            model_writer=model,
-            model_type="bpe",
-            vocab_size=vocab_size,
-            hard_vocab_limit=False,
-            # Together, these four make decoding give back the text.
-            byte_fallback=True,
-            normalization_rule_name="identity",
-            remove_extra_whitespaces=False,
-            allow_whitespace_only_pieces=True,
-            split_digits=True,
-            # Longer passages would be dropped without a word.
-            max_sentence_length=1 << 20,
-            # The count is stored in the model, whose bytes must not depend on the machine.
-            num_threads=4,
-            minloglevel=2,
-        )
-    except (RuntimeError, ValueError) as error:
-        if "smaller than required_chars" not in str(error):
-            raise
-        needed = RESERVED_PIECES + len(set().union(*passages))
-        raise UserError(
-            f"--vocab-size {vocab_size} can't hold this text's characters and the 256 bytes. "
-            f"Pass --vocab-size {2 * needed} or more."
-        ) from None
+    SentencePieceTrainer.train(
+        sentence_iterator=_without_rare_characters(passages, (vocab_size - RESERVED_PIECES) * 3 // 4),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=vocab_size,
+        hard_vocab_limit=False,
+        # Together, these four make decoding give back the text.
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        split_digits=True,
+        # Longer passages would be dropped without a word.
+        max_sentence_length=1 << 20,
+        # The count is stored in the model, whose bytes must not depend on the machine.
+        num_threads=4,
+        minloglevel=2,
+    )
     return Tokenizer(model.getvalue())
+
+
+def _without_rare_characters(passages: Sequence[str], room: int) -> Iterator[str]:
+    """Each character seen takes a piece. In a large script, the rarer ones must fall back to bytes."""
+    counts = Counter("".join(passages))
+    rare = "".join(character for character, _ in counts.most_common()[room:])
+    if not rare:
+        return iter(passages)
+    split = re.compile(f"[{re.escape(rare)}]").split
+    return (part for passage in passages for part in split(passage) if part)

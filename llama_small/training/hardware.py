@@ -121,7 +121,9 @@ def _compile_obstacle(device: torch.device) -> str | None:
         return "its MPS back end is a prototype"
     compiler = os.environ.get("CXX") or {"Darwin": "clang++", "Windows": "cl"}.get(platform.system(), "g++")
     # macOS has a clang++ that only offers to install the real one.
-    if not shutil.which(compiler) or (os.name == "posix" and subprocess.run([compiler, "--version"], capture_output=True).returncode):
+    if not shutil.which(compiler) or (
+        os.name == "posix" and subprocess.run([compiler, "--version"], capture_output=True).returncode
+    ):
         return f"no working C++ compiler ({compiler}) was found"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's C headers are not installed"

@@ -31,7 +31,9 @@ def memory_needed(
     live_blocks = 2 if settings.recompute else model.layers + 1
     casts = live_blocks * model.block_weights * 2 / split if width == 2 else 0
     per_token = 8 * model.dim + width * (2 * model.dim + (5 * model.dim + 3 * model.hidden_dim) / split)
-    if hardware.device.type == "mps" or (hardware.device.type == "cpu" and model.seq_len <= LONGEST_PLAIN_ATTENTION):
+    if hardware.device.type == "mps" or (
+        hardware.device.type == "cpu" and model.seq_len <= LONGEST_PLAIN_ATTENTION
+    ):
         per_token += 3 * width * model.heads * model.seq_len / split
     activations = rows * model.seq_len * (live_blocks * per_token + 4 * model.dim * model.layers)
     logits = min(CHUNK_LOGITS[hardware.device.type], rows * model.seq_len * model.vocab_size)

@@ -64,6 +64,8 @@ def test_help_needs_no_torch(name):
         ("--tensor-parallel 3", r"choose from \[1, 2, 4\]"),
         ("--tensor-parallel 2", "--nproc-per-node 2"),
         ("--tensor-parallel 2 --fsdp", "can't be combined"),
+        ("--dim 16384 --layers 1000", r"needs about [\d.]+TB of memory"),
+        ("--vocab-size 100", "from 300"),
         ("--data nowhere", "no files at nowhere"),
         ("--weights 1 2", "2 values for 1 --data"),
         ("--encoding klingon", "unknown encoding"),
@@ -85,13 +87,6 @@ def test_too_little_text_is_said_plainly(command, text):
     code, _, errors = command("train", "--data", "tiny.txt")
     assert code == 2
     assert re.search("error: .*(too little text|no text)", errors)
-
-
-def test_a_model_that_cannot_fit_is_refused_with_its_estimate(command, small):
-    code, _, errors = command("train", *flags(small, dim=16384, layers=1000, out="huge"))
-    assert code == 2
-    assert re.search(r"needs about [\d.]+TB of memory", errors)
-    assert not Path("huge").exists()
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])

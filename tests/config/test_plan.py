@@ -1,8 +1,11 @@
+import json
 import math
+from pathlib import Path
 
 import pytest
 
-from llama_small.config.plan import make_plan
+from llama_small.config.plan import make_plan, token_budget
+from llama_small.config.saved import describe_settings, settings_from_config
 from llama_small.config.schedules import SCHEDULERS, Schedule
 from llama_small.config.settings import RunSettings, Settings
 from llama_small.training.cadence import Cadence
@@ -63,9 +66,20 @@ def test_lengths():
     assert plan(**rows, warmup=2000).warmup_steps == 2000
 
 
+def test_a_repeat_reads_as_much_of_a_huge_corpus_as_the_run_and_prepare_did():
+    for length, budget in [({"max_tokens": 1e9}, 10**9), ({"epochs": 0.1}, None)]:
+        settings = Settings.of(**length, device="cuda", tensor_parallel=2)
+        Path("config.json").write_text(json.dumps(describe_settings(settings, plan(**length))))
+        repeat = settings_from_config(Path("config.json"), {})
+        assert token_budget(settings, plan(**length)) == token_budget(repeat, plan(**length)) == budget
+        assert make_plan(repeat, 32000, 10**7) == plan(**length)
+        assert (repeat.execution.device, repeat.execution.tensor_parallel) == ("auto", 1)
+
+
 def test_fast_scales_with_the_budget_and_the_width():
     short, long, wide = plan(max_tokens=1e6), plan(max_tokens=1e9), plan(max_tokens=1e9, preset="base")
     assert short.batch_tokens * 16 <= long.batch_tokens <= 2**18
+    assert plan(300_000, epochs=5).weight_decay > 5 * plan(300_000, epochs=1).weight_decay
     assert wide.lr < long.lr < short.lr
 
 

@@ -99,6 +99,7 @@ def test_every_format_compression_and_chunk_size_gives_the_same_tokens(
             val_documents=1,
             tokenizer=saved(f"{folder}/t.model", tokenizer.model),
             chunk_size=chunk_size,
+            csv_quotes=True,
             cache_dir=folder,
         )
         tokens = open_corpus(settings).training[0].tokens.tolist()
@@ -124,6 +125,29 @@ def test_untidy_files_read_like_clean_ones(name, untidy):
 def test_a_title_above_the_header_is_passed_over(title):
     table = as_table([("id", "text", "kind"), *((1, text, "text") for text in DOCUMENTS)], ";")
     assert read_documents(saved("a.csv", title + table)) == DOCUMENTS
+
+
+def test_spaces_after_separators_and_on_blank_lines_are_not_data():
+    assert read_documents(saved("a.csv", 'id, text\n1, "a, b"\n   \n2, c\n')) == ["a, b", "c"]
+
+
+@pytest.mark.parametrize("texts", [['"I went home.', "It rained.", 'I slept."'], ['"Hello," she said.']])
+def test_an_unquoted_tsv_is_never_misread(texts):
+    saved("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    with pytest.raises(UserError, match=r"line 2: .*--no-csv-quotes"):
+        read_documents("a.tsv")
+    assert read_documents("a.tsv", csv_quotes=False) == texts
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_parquet_named_after_its_inner_or_outer_compression(pack):
+    assert read_documents(saved("a.parquet.gzip", pack(as_parquet(DOCUMENTS)))) == DOCUMENTS
+
+
+def test_zstd_with_a_long_window():
+    with open("a.jsonl.zst", "wb") as raw, compr["zstd"](raw, mode="wb", options={101: 28}) as file:
+        file.write(as_lines(DOCUMENTS).encode())
+    assert read_documents("a.jsonl.zst") == DOCUMENTS
 
 
 def test_a_cell_that_says_text_is_not_a_header():
@@ -168,6 +192,9 @@ GOOD = '{"text": "fine"}\n'
         ("a.jsonl", GOOD + '{"body": "x", "url": "y"}', r'line 2: no field "text" \(found: body, url\)'),
         ("a.jsonl", '{"question": "x", "answer": "y"}', "found: question, answer.*--text-field"),
         ("a.jsonl", '{"id": "x", "messages": []}', "found: id, messages"),
+        ("a.jsonl", '{"lang": "en", "paragraphs": ["x"]}', "found: lang, paragraphs"),
+        ("a.jsonl", '{"title": "x"}\n{"title": "y", "body": "z"}', "line 2: .*found: title, body"),
+        ("a.csv", "user,comment\nann,10\nbob,hello\n", "line 3: .*found: user, comment"),
         ("a.jsonl", GOOD + '{"text": ["x"]}', "line 2: .* holds list"),
         ("a.jsonl", GOOD + '{"text": "\\ud83d"}', "line 2: a lone surrogate"),
         ("a.jsonl", GOOD + '{"text": ' + "[" * 200_000, "line 2: a record nests deeper"),

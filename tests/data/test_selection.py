@@ -44,6 +44,14 @@ def chosen(data="d", **values):
         (["wiki.train.tokens"], ["wiki.valid.tokens"], ["wiki.test.tokens"]),
         (["one.txt", "the-turing-test.txt", "wiki_00"], ["dev/two.txt"], ["test/three.txt"]),
         (["main.py", "test/test_main.py", "train.py"], [], ["side.json"]),
+        (
+            ["trainset.jsonl"],
+            ["valset.jsonl"],
+            ["TestData.jsonl", "metadata.jsonl", "config.json", "side.txt"],
+        ),
+        (["train/a.py"], ["valid/c.py"], ["test/b.py", "package-lock.json"]),
+        (["c_train_00.txt", "c_train_01.txt"], ["c_val.txt"], ["metadata.csv", "README_zh.md", "side.py"]),
+        (["a.md", "docs/dev/setup.md"], [], [f"cache/validation-{'0' * 24}/text.jsonl"]),
         (["a.txt"], [], ["runs/x/run.lock", "runs/x/metrics.jsonl"]),
     ],
 )
@@ -83,6 +91,13 @@ def test_an_unclear_folder_is_refused_with_its_choices(names, message):
         chosen()
 
 
+def test_a_link_to_nothing_is_named():
+    tree("a.jsonl")
+    Path("d/b.jsonl").symlink_to("gone")
+    with pytest.raises(UserError, match=r"b\.jsonl is a link to nothing"):
+        chosen()
+
+
 def test_the_built_in_corpus_is_the_library_without_tests_or_installed_packages():
     files = find_sources(DataSettings())[0][0].files
     assert 5e6 < sum(file.size for file in files) < 20e6
@@ -98,6 +113,10 @@ def server(tmp_path):
                 output.write(source.readline())
             else:
                 super().copyfile(source, output)
+
+        def send_header(self, name, value):
+            if not ("bare" in self.path and name in ("Last-Modified", "Content-Length")):
+                super().send_header(name, value)
 
         def send_head(self):
             if "Range" not in self.headers:
@@ -132,3 +151,12 @@ def test_a_missing_url_and_a_download_cut_short_are_named_without_their_signatur
         with pytest.raises(UserError, match=message) as error:
             read_documents(f"{server}/{name}?signature=hidden")
         assert "hidden" not in str(error.value)
+
+
+def test_a_changed_file_is_noticed_on_a_server_that_says_nothing_about_it(server):
+    keys = set()
+    for text in ("one", "two"):
+        write_jsonl("bare.jsonl", [text])
+        assert read_documents(f"{server}/bare.jsonl") == [text]
+        keys.add(find_sources(DataSettings(data=f"{server}/bare.jsonl"))[0][0].key)
+    assert len(keys) == 2

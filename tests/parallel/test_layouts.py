@@ -120,7 +120,9 @@ def test_twenty_steps_give_one_processs_losses_and_model(results, layout, experi
     )
     assert min(curve(results / "one-llama", "grad_norm")) > 0.5, "clipping must be active"
     for name in ("loss", "grad_norm", "lr", "val_loss", "val_accuracy"):
-        assert curve(ours, name) == pytest.approx(curve(alone, name), abs=1e-3 if name == "grad_norm" else 1e-4)
+        assert curve(ours, name) == pytest.approx(
+            curve(alone, name), abs=1e-3 if name == "grad_norm" else 1e-4
+        )
     assert json.loads((ours / "summary.json").read_text())["sample"]
     assert_close(load_model(ours)[0].state_dict(), load_model(alone)[0].state_dict(), atol=2e-3, rtol=0)
 

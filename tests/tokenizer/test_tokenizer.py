@@ -96,7 +96,9 @@ def test_other_kinds_of_sentencepiece_model_export_too(tokenizers, exported, kin
 
 @pytest.mark.parametrize("kind", ["ours", "unigram", "bpe with symbols", "across words"])
 @pytest.mark.parametrize(
-    "text", [CODE * 4, " ".join(make_documents(60)), ("漢字仮名" * 70 + "仮") * 40], ids=["code", "prose", "no spaces"]
+    "text",
+    [CODE * 4, " ".join(make_documents(60)), ("漢字仮名" * 70 + "仮") * 40],
+    ids=["code", "prose", "no spaces"],
 )
 def test_a_long_document_in_pieces_gives_the_ids_of_the_whole(tokenizers, kind, text, monkeypatch):
     if kind == "unigram" and " " not in text:
@@ -120,9 +122,11 @@ def test_long_passages_are_trained_on():
     assert len(train_tokenizer(["zyzzyva " * 2000], 300).encode("zyzzyva")) == 1
 
 
-def test_a_vocabulary_too_small_for_the_characters_is_explained():
-    with pytest.raises(UserError, match="Pass --vocab-size"):
-        train_tokenizer(make_documents(5), 262)
+def test_a_script_with_more_characters_than_pieces_stays_lossless():
+    text = "".join(chr(0x4E00 + number * number % 1009) for number in range(5000))
+    tokenizer = train_tokenizer([text[:2500], text[2500:]], 400)
+    assert tokenizer.vocab_size == 400
+    assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
 @pytest.mark.parametrize("content", [b"", b'{"model": {}}', b"version https://git-lfs.github.com/spec/v1\n"])

@@ -168,6 +168,14 @@ def test_the_best_model_and_the_latest_checkpoint_survive_rotation_and_a_resume(
     assert read_record(Path("broken/best")) == {"step": 6, "val_loss": summary["best_val_loss"]}
 
 
+def test_a_closed_terminal_does_not_end_a_run(values, monkeypatch):
+    def write(*arguments, **options):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("tqdm.tqdm.write", write)
+    assert run(values).summary["steps"] == 12
+
+
 def test_checkpoints_come_by_the_clock_too(values, monkeypatch):
     during_step(
         monkeypatch, 9, lambda trainer: monkeypatch.setattr(run_module, "SECONDS_BETWEEN_CHECKPOINTS", 0)

@@ -31,7 +31,9 @@ def read_records(file: DataFile, settings: DataSettings, on_read: Callable[[int]
         if kind == "json":
             yield from read_json(text, settings.text_field)
         elif kind == "csv":
-            yield from read_csv(text, settings.text_field, tabs_first=file.type.suffix == "tsv")
+            yield from read_csv(
+                text, settings.text_field, settings.csv_quotes, tabs_first=file.type.suffix == "tsv"
+            )
         else:
             yield from read_text(text, settings.split_on)
 

@@ -13,6 +13,7 @@ from llama_small.data.formats.records import (
     Record,
     choose_field,
     field_text,
+    find_field,
     no_field,
 )
 
@@ -23,14 +24,21 @@ _decode = json.JSONDecoder().raw_decode
 
 
 def read_json(stream: IO[str], wanted: str | None) -> Iterator[Record]:
-    field = None
+    field, is_guess = None, False
     for line, value in _values(stream):
         if isinstance(value, BadRecord):
             yield value
         elif not isinstance(value, dict):
             yield from field_text(value, "record", line) if _is_text(value) else [_not_an_object(value, line)]
         else:
-            field = field or choose_field({name: _is_text(value[name]) for name in value}, wanted)
+            if field is None:
+                # A list could be the text, in a form that we don't read.
+                field = choose_field(
+                    {n: _is_text(v) or isinstance(v, list) for n, v in value.items()}, wanted
+                )
+                is_guess = field is not None and not find_field([field], wanted)
+            if is_guess and any(isinstance(v, str | list) for name, v in value.items() if name != field):
+                raise FormatError(no_field(wanted, list(value)), line)
             if field in value:
                 yield from field_text(value[field], str(field), line)
             else:

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
+from llama_small.console import say
 from llama_small.errors import UserError
 
 # A long document travels in sections of this many characters, so that memory doesn't grow with it.
@@ -64,7 +66,15 @@ def choose_field(holds_text: Mapping[str, bool], wanted: str | None) -> str | No
     if found or wanted:
         return found
     candidates = [name for name in holds_text if holds_text[name]]
-    return candidates[0] if len(candidates) == 1 and not NEVER_THE_TEXT.fullmatch(candidates[0]) else None
+    if len(candidates) != 1 or NEVER_THE_TEXT.fullmatch(candidates[0]):
+        return None
+    _announce(candidates[0])
+    return candidates[0]
+
+
+@cache
+def _announce(field: str) -> None:
+    say(f"Taking the text from {field!r}, the only field that holds any")
 
 
 def no_field(wanted: str | None, names: list[str]) -> str:

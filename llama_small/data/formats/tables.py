@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import IO
+from typing import IO, Literal
 
 from llama_small.data.formats.records import (
     LARGEST_RECORD_CHARS,
@@ -19,34 +19,52 @@ from llama_small.data.formats.records import (
 )
 
 LINES_TO_FIND_HEADER = 20
-NUMBER = re.compile(r"[-+\d.,eE ]*\d")
+NO_TEXT = re.compile(r"[-+\d.,\s]*(?:\d[eE][-+]?\d+)?")  # a number, or nothing
 COLUMN_NAME = re.compile(r"\s*\w+([- ]\w+)?\s*")
 
 
-def read_csv(stream: IO[str], wanted: str | None, tabs_first: bool) -> Iterator[Record]:
+def read_csv(stream: IO[str], wanted: str | None, quotes: bool | None, tabs_first: bool) -> Iterator[Record]:
     csv.field_size_limit(LARGEST_RECORD_CHARS)
     lines = _bounded_lines(stream)
     top = list(islice(lines, LINES_TO_FIND_HEADER))
     if not "".join(top).strip():
         return
     titles, delimiter = _find_header(top, wanted, "\t,;|" if tabs_first else ",;\t|")
-    rows = csv.reader(chain(top[titles:], lines), delimiter=delimiter, strict=True)
-    column, line = None, titles + 1
+    rows = _rows(chain(top[titles:], lines), titles + 1, delimiter, f"{delimiter} " in top[titles], quotes)
+    (header_line, header), column = next(rows), None
+    is_guess, width = not find_field(header, wanted), len(header) - _trailing_blanks(header)
+    for line, row in rows:
+        if not any(map(str.strip, row)):
+            yield from field_text("", "", line) if row else ()
+        elif row != header:  # Joined files repeat their header.
+            column = _text_column(header, row, wanted, header_line) if column is None else column
+            if len(row) < width or any(row[len(header) :]):
+                yield BadRecord(f"{len(row)} cells under a header of {len(header)}", line)
+            elif is_guess and not all(map(NO_TEXT.fullmatch, row[:column] + row[column + 1 :])):
+                raise FormatError(no_field(wanted, header), line)
+            else:
+                yield from field_text(row[column], header[column], line)
+
+
+def _rows(
+    lines: Iterator[str], first_line: int, delimiter: str, is_padded: bool, quotes: bool | None
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row, and the line on which it starts."""
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded, quoting=quoting, strict=True)
+    line = first_line
     try:
-        header = next(rows)
-        line = titles + rows.line_num + 1
-        for row in rows:
-            if any(row) and row != header:  # Joined files repeat their header.
-                column = _text_column(header, row, wanted, titles + 1) if column is None else column
-                if len(row) < len(header) - _trailing_blanks(header) or any(row[len(header) :]):
-                    yield BadRecord(f"{len(row)} cells under a header of {len(header)}", line)
-                else:
-                    yield from field_text(row[column], header[column], line)
-            elif row and not any(row):
-                yield from field_text("", "", line)
-            line = titles + rows.line_num + 1
+        for row in reader:
+            # Many TSV files have no quoting. There, speech over several rows would pass for one cell.
+            if quotes is None and delimiter == "\t" and first_line + reader.line_num > line + 1:
+                tabs = {part.count("\t") for part in "\t".join(row).split("\n")}
+                if len(row) > 1 and tabs == {len(row) - 1}:
+                    cause = "quotes enclose what could be one cell or several rows"
+                    raise FormatError(f"{cause}. Pass --csv-quotes or --no-csv-quotes", line)
+            yield line, row
+            line = first_line + reader.line_num
     except csv.Error as error:
-        cause = f"broken CSV ({error}). A cell with a quote in it must be quoted, with that quote doubled"
+        cause = f"broken CSV ({str(error)!r}). If quotes in this file are only text, pass --no-csv-quotes"
         raise FormatError(TOO_LARGE if "field limit" in str(error) else cause, line) from None
 
 
@@ -78,7 +96,9 @@ def _find_header(top: list[str], wanted: str | None, delimiters: str) -> tuple[i
 
 
 def _text_column(header: list[str], row: list[str], wanted: str | None, line: int) -> int:
-    holds_text = {name: not NUMBER.fullmatch(cell) for name, cell in zip(header, row, strict=False) if name}
+    holds_text = {
+        name: not (cell and NO_TEXT.fullmatch(cell)) for name, cell in zip(header, row, strict=False) if name
+    }
     field = find_field(header, wanted)
     if field is None and not (len(row) <= len(header) and all(map(COLUMN_NAME.fullmatch, holds_text))):
         cause = "this line should name the columns, but looks like a title or data"
