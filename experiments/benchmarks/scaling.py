@@ -17,21 +17,18 @@ def data_parallel_speed(workload: Workload) -> None:
 
 
 def memory_per_rank(workload: Workload) -> None:
-    print(f"Peak memory of the largest rank, {workload}, two ranks, one step of two rows and a save")
+    print(f"Peak memory of the largest rank, {workload}, two ranks, one eager step of two rows and a save")
     layouts = {"data parallel": {}, "--fsdp": {"fsdp": True}, "--tensor-parallel 2": {"tensor_parallel": 2}}
     for label, layout in layouts.items():
-        run = workload.ours(torchrun(2), max_steps=1, batch_size=2, **BRIEF, **layout)
+        run = workload.ours(torchrun(2), max_steps=1, batch_size=2, no_compile=True, **BRIEF, **layout)
         report(label, f"{run.peak_bytes / 1e9:.2f} GB")
 
 
 def largest_preset(workload: Workload) -> None:
     print("The 1b preset on one process, two steps of one row and a save")
-    for recipe, recompute in [("llama", {}), ("llama", {"recompute": True})]:
-        label = f"--recipe {recipe}" + " --recompute" * len(recompute)
-        try:
-            run = workload.ours(preset="1b", max_steps=2, batch_size=1, **BRIEF, **recompute)
-        except CommandError as error:
-            report(label, str(error).splitlines()[-1])
-        else:
-            report(label, f"{run.peak_bytes / 1e9:.1f} GB, {run.tokens_per_second:.0f} tokens/s")
-            return
+    try:
+        run = workload.ours(preset="1b", max_steps=2, batch_size=1, **BRIEF)
+    except CommandError as error:
+        report("--recipe llama", str(error).splitlines()[-1])
+    else:
+        report("--recipe llama", f"{run.peak_bytes / 1e9:.1f} GB, {run.tokens_per_second:.0f} tokens/s")

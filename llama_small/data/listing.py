@@ -8,6 +8,7 @@ import stat
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import fsspec
@@ -70,7 +71,7 @@ def standard_library() -> list[DataFile]:
 def _list_local(location: str) -> Listing:
     path = os.path.abspath(os.path.expanduser(location))
     if os.path.isdir(path):
-        return Listing(dict(sorted(_walk(path, "", set()))))
+        return Listing(dict(sorted(_walk(path, "", set()), key=itemgetter(0))))
     if os.path.exists(path):
         if not os.path.isfile(path):
             raise OSError("a pipe or device can't be read twice; save it to a file")
@@ -94,8 +95,9 @@ def _walk(
         name = prefix + entry.name
         if skipped and skipped.search(name + "/"):
             continue
-        status = entry.stat(follow_symlinks=not entry.name.startswith("."))
-        if stat.S_ISREG(status.st_mode) or entry.name.startswith("."):
+        is_hidden = entry.name[0] == "."
+        status = entry.stat(follow_symlinks=not is_hidden)
+        if is_hidden or stat.S_ISREG(status.st_mode):
             yield name, _local_file(entry.path, status)
         elif stat.S_ISDIR(status.st_mode) and status.st_ino not in parents:
             yield from _walk(entry.path, name + "/", parents | {status.st_ino}, skipped)

@@ -24,9 +24,9 @@ SPLIT_WORDS = {
 RECORD_KINDS = ("json", "csv", "parquet")
 HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/|__pycache__/|~\$)|~$")
 METADATA = re.compile(
-    r"(^|/)(readme[^/]*|(licen[sc]e|copying|notice|citation|(sha\d*|md5)sums?|checksums?|metadata)(\.\w+)?"
-    r"|_success|desktop\.ini|requirements\.txt|[^/]*\.(crc|lock|md5|sha256|ipynb)|(dataset_(infos?|dict)"
-    r"|dataset-metadata|config|state|manifest|stats|croissant|datapackage|package(-lock)?)\.json)$",
+    r"readme.*|(licen[sc]e|copying|notice|citation|(sha\d*|md5)sums?|checksums?|metadata)(\.\w+)?"
+    r"|_success|desktop\.ini|requirements\.txt|.*\.(crc|lock|md5|sha256|ipynb)|(dataset_(infos?|dict)"
+    r"|dataset-metadata|config|state|manifest|stats|croissant|datapackage|package(-lock)?)\.json",
     re.IGNORECASE,
 )
 RUN_FOLDER_MARK = "run.lock"
@@ -72,7 +72,7 @@ def select(location: str) -> Selection:
         named_as = file_type(name)
         if HIDDEN.search(name):
             selection.passed_over["hidden"].append(name)
-        elif METADATA.search(name) or name.startswith(runs) or CACHE_ENTRY.search(name):
+        elif METADATA.fullmatch(name.rpartition("/")[2]) or name.startswith(runs) or CACHE_ENTRY.search(name):
             selection.passed_over["metadata"].append(name)
         elif named_as.kind == "unknown" and sniff(file) == "binary":
             selection.passed_over["binary"].append(name)
@@ -125,12 +125,11 @@ _ONLY_NUMBERS = re.compile(r"(?:[-_. \d]|of|set|data)*(?:/|$)")
 def _splits(types: dict[str, FileType]) -> dict[str, str]:
     """The split that each file is named as, if any."""
     # The last word counts: the-test-corpus/train.jsonl is for training.
-    words = {name: found[-1] for name, t in types.items() if (found := list(_SPLIT_WORD.finditer(t.stem)))}
-    words = {
-        name: word
-        for name, word in words.items()
-        if types[name].kind != "source" or "/" in word.string[word.end() :]
-    }
+    words = {}
+    for name, (stem, _, kind, _) in types.items():
+        for word in _SPLIT_WORD.finditer(stem):
+            if kind != "source" or "/" in stem[word.end() :]:
+                words[name] = word
     siblings = defaultdict(set)
     for word in words.values():
         siblings[word.string[: word.start()]].add(SPLIT_WORDS[word[1]])
@@ -164,10 +163,8 @@ def _refuse_copies(location: str, types: dict[str, FileType], named_train: list[
 
     refuse("configurations of a data set", sorted({parent(name) for name in named_train}))
     refuse("copies of the training split", list({types[name].kind: name for name in named_train}.values()))
-    by_stem = defaultdict(list)
+    first_with_stem: dict[str, str] = {}
     for name, named_as in types.items():
-        if named_as.kind != "source":
-            by_stem[named_as.stem].append(name)
-    for names in by_stem.values():
-        if len({(types[name].kind, types[name].compression) for name in names}) > 1:
-            refuse("copies of one file", names)
+        if named_as.kind != "source" and (twin := first_with_stem.setdefault(named_as.stem, name)) != name:
+            is_copy = (types[twin].kind, types[twin].compression) != (named_as.kind, named_as.compression)
+            refuse("copies of one file", [twin, name] if is_copy else [])

@@ -34,7 +34,7 @@ class Source:
     @cached_property
     def key(self) -> str:
         """Changes whenever the documents could."""
-        files = [(file.path, file.size, file.stamp) for file in self.files]
+        files = "//".join([f"{file.path} {file.size} {file.stamp}" for file in self.files])
         s = self.settings
         return fingerprint(files, s.text_field, s.split_on, s.csv_quotes, s.encoding, s.skip_bad_records)
 
