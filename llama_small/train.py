@@ -28,6 +28,9 @@ def main(arguments: Sequence[str]) -> None:
     with importing():
         from llama_small.training.assemble import train
 
+        if settings.execution.compile:
+            import torch._inductor.compile_fx  # noqa: F401
+
     result = train(settings)
     if speaks():
         print(json.dumps({"folder": str(result.folder), **result.summary}) if as_json else result.description)

@@ -31,6 +31,7 @@ FAR_MORE = 2
 # Cautious guesses, for decisions that come before any reading.
 COMPRESSION_RATIO = 2.5
 BYTES_PER_TOKEN = 4.5
+PROMPT_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,13 @@ class Corpus:
     def pieces(self) -> PieceFacts:
         smoothed = np.stack([store.counts + 1.0 for store in self.training])
         return PieceFacts(self.tokenizer, self.shares @ (smoothed / smoothed.sum(axis=1, keepdims=True)))
+
+    @property
+    def sample_prompt(self) -> list[int]:
+        """Ids for a sample to continue: the validation text's first, or for the built-in corpus a def."""
+        if self.sources[0].settings.data:
+            return list(self.validation.tokens[:PROMPT_TOKENS].tolist())
+        return [self.tokenizer.bos_id, *self.tokenizer.encode("def parse(self, text):")]
 
     @property
     def fingerprints(self) -> dict[str, str]:

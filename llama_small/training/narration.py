@@ -99,5 +99,5 @@ def _trend(events: list[dict[str, Any]], plan: Plan) -> str:
 
 
 def _first_words(corpus: Corpus) -> str:
-    opening = corpus.tokenizer.decode(corpus.validation.tokens[:16].tolist())
+    opening = corpus.tokenizer.decode(corpus.sample_prompt)
     return printable(" ".join(opening.split()[:3])).lstrip("-") or "The"

@@ -26,7 +26,7 @@ from llama_small.training.trainer import StepStats, Trainer
 
 # Under the promised ten minutes, to leave time for the step in progress.
 SECONDS_BETWEEN_CHECKPOINTS = 9 * 60
-PROMPT_TOKENS, SAMPLE_TOKENS, LAST_SAMPLE_TOKENS = 12, 48, 120
+SAMPLE_TOKENS, LAST_SAMPLE_TOKENS = 48, 120
 
 
 class Run:
@@ -144,8 +144,7 @@ class Run:
             self._metrics.record(step=step, tokens=step * self._plan.batch_tokens, seconds=seconds, **values)
 
     def _sample(self, weights: dict[str, Tensor]) -> str:
-        """The model's continuation of the validation text's first words."""
-        tokenizer, prompt = self._corpus.tokenizer, self._corpus.validation.tokens[:PROMPT_TOKENS].tolist()
+        tokenizer, prompt = self._corpus.tokenizer, self._corpus.sample_prompt
         length = LAST_SAMPLE_TOKENS if self._trainer.step == self._plan.steps else SAMPLE_TOKENS
         model = Llama.from_weights(self._plan.architecture, weights)
         continuation = generate_ids(
