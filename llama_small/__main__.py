@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from llama_small.commands.running import run_command
+from llama_small.commands.running import leave, run_command
 from llama_small.errors import UserError
 
 COMMANDS = {
@@ -27,9 +27,9 @@ def dispatch(arguments: Sequence[str]) -> None:
         raise UserError(f"no command {arguments[0]!r}: choose from {', '.join(COMMANDS)}.")
 
 
-def main() -> int:
-    return run_command(dispatch, sys.argv[1:])
+def main() -> None:
+    leave(run_command(dispatch, sys.argv[1:]))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

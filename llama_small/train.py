@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llama_small.commands.flags import Parser
-from llama_small.commands.running import importing, run_command
+from llama_small.commands.running import importing, leave, run_command
 from llama_small.config.saved import settings_from_config
 from llama_small.config.settings import GROUPS, Settings
 from llama_small.console import speaks
@@ -37,4 +37,4 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(run_command(main, sys.argv[1:]))
+    leave(run_command(main, sys.argv[1:]))

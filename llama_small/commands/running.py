@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NoReturn
 
 from llama_small.errors import UserError
 
@@ -27,6 +28,15 @@ def run_command(command: Callable[[Sequence[str]], None], arguments: Sequence[st
     except OSError as error:
         return _report(f"error: {error}. What was saved before is whole: fix this and run it again.", 1)
     return 0
+
+
+def leave(exit_code: int) -> NoReturn:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # gloo's threads abort the process if they free a tensor while Python is shutting down.
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(exit_code)
+    sys.exit(exit_code)
 
 
 @contextmanager

@@ -28,9 +28,7 @@ class Layout:
         """A module whose backward pass also averages the gradients."""
         if self.data_size == 1:
             return objective
-        return DistributedDataParallel(
-            objective, process_group=self.data_group, gradient_as_bucket_view=True, broadcast_buffers=False
-        )
+        return DistributedDataParallel(objective, process_group=self.data_group, gradient_as_bucket_view=True)
 
     def accumulating(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
         """The context for each micro-batch of a step but the last."""

@@ -101,7 +101,9 @@ def join_world(device_type: str) -> Iterator[World]:
     dist.init_process_group(
         "nccl" if device_type == "cuda" else "gloo", store=attempt, rank=rank, world_size=size
     )
-    yield World(device, rank, size, control=dist.new_group(backend="gloo", timeout=PATIENCE))
+    world = World(device, rank, size, control=dist.new_group(backend="gloo", timeout=PATIENCE))
+    yield world
+    world.largest(0)  # No rank leaves while another still needs it.
     dist.destroy_process_group()
 
 

@@ -125,6 +125,8 @@ def _compile_obstacle(device: torch.device) -> str | None:
         os.name == "posix" and subprocess.run([compiler, "--version"], capture_output=True).returncode
     ):
         return f"no working C++ compiler ({compiler}) was found"
+    if device.type == "cpu" and " " in torch.__file__:
+        return "it can't link its code when torch's path has a space in it"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's C headers are not installed"
     if device.type == "cuda" and not (

@@ -97,6 +97,12 @@ def test_without_a_compiler_a_run_says_so_and_goes_on(command, small, monkeypatc
     assert errors.count("without torch.compile") == 1
 
 
+def test_a_space_in_torchs_path_means_eager_not_a_linker_error(command, small, monkeypatch):
+    monkeypatch.setattr("torch.__file__", "/my projects/torch/__init__.py")
+    code, _, errors = command("train", *flags(small, compile=True))
+    assert (code, errors.count("without torch.compile")) == (0, 1)
+
+
 def test_the_summarys_next_commands_work(command, small):
     code, output, errors = command("train", *flags(small, max_steps=40, out="my run"))
     assert code == 0

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 
 import torch
 
+from llama_small.commands.running import leave
 from llama_small.config.architecture import Architecture
 from llama_small.data.batches import IGNORED
 from llama_small.parallel.shards import Shards
@@ -75,3 +76,4 @@ if __name__ == "__main__":
             result = globals()[job.pop("do", "train")](world=world, **job)
             if result and world.is_main:
                 torch.save(result, f"{name}.pt")
+    leave(0)
