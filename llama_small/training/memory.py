@@ -56,10 +56,11 @@ def choose_micro_batch(plan: Plan, settings: ExecutionSettings, hardware: Hardwa
     most = min(my_rows, settings.micro_batch_size or max(1, tokens // plan.architecture.seq_len))
     while not settings.micro_batch_size and most > 1 and needed(most) > USABLE_SHARE * memory:
         most = most * 3 // 4
+    # The estimate is rough, so a size that the user chose gets the benefit of the doubt.
     if needed(most) > memory * (1.25 if settings.micro_batch_size else USABLE_SHARE):
         raise UserError(
-            f"this run needs about {short(needed(most), 'B')} of memory for each process, which has "
-            f"{short(memory, 'B')}. Try --recompute, --fsdp over several devices, or a smaller "
+            f"this run needs about {short(needed(most), 'B')} of memory for each process, which can use "
+            f"{short(USABLE_SHARE * memory, 'B')}. Try --recompute, --fsdp over several devices, or a smaller "
             f"{'--micro-batch-size' if most > 1 else '--seq-len'} or model."
         )
     # Ranks with unequal GPUs must still make the same number of passes.
