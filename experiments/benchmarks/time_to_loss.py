@@ -45,7 +45,8 @@ def time_to_loss(workload: Workload, peer_tokens: int, muon: bool, cold: bool, p
 def _shortest_run(workload: Workload, target: float, tokens: float) -> Trained | None:
     """The schedule depends on the budget, so each budget takes a whole run."""
     workload.ours(max_steps=6, val_bytes=8192)  # This warms our compile cache.
-    passed = []
+    passed: list[Trained] = []
+    previous, slope = None, LOSS_PER_E_FOLD
     for _ in range(MOST_TRIES):
         run = workload.ours(max_tokens=int(round(tokens, -4)) or 10_000)
         _show("llama_small", run)
@@ -53,7 +54,9 @@ def _shortest_run(workload: Workload, target: float, tokens: float) -> Trained |
             passed.append(run)
             if run.val_loss > target - CLOSE_ENOUGH:
                 break
-        tokens = run.tokens * math.exp((run.val_loss - target + CLOSE_ENOUGH / 2) / LOSS_PER_E_FOLD)
+        if previous and previous.tokens != run.tokens:
+            slope = max(slope, (previous.val_loss - run.val_loss) / math.log(run.tokens / previous.tokens))
+        previous, tokens = run, run.tokens * math.exp((run.val_loss - target + CLOSE_ENOUGH / 2) / slope)
     return min(passed, key=lambda run: run.tokens, default=None)
 
 
