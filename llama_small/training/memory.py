@@ -60,8 +60,8 @@ def choose_micro_batch(plan: Plan, settings: ExecutionSettings, hardware: Hardwa
     if needed(most) > memory * (1.25 if settings.micro_batch_size else USABLE_SHARE):
         raise UserError(
             f"this run needs about {short(needed(most), 'B')} of memory for each process, which can use "
-            f"{short(USABLE_SHARE * memory, 'B')}. Try --recompute, --fsdp over several devices, or a smaller "
-            f"{'--micro-batch-size' if most > 1 else '--seq-len'} or model."
+            f"{short(USABLE_SHARE * memory, 'B')}. Try --recompute, --fsdp over several devices, or a "
+            f"smaller {'--micro-batch-size' if most > 1 else '--seq-len'} or model."
         )
     # Ranks with unequal GPUs must still make the same number of passes.
     return math.ceil(my_rows / layout.world.largest(math.ceil(my_rows / most)))
