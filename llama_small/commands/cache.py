@@ -17,5 +17,6 @@ def main(arguments: Sequence[str]) -> None:
     cache = Cache(flags["cache_dir"])
     if flags["clear"]:
         cache.clear()
-    facts = {"cache_dir": str(cache.folder), "cache_bytes": cache.size()}
-    print(json.dumps(facts) if flags["json"] else f"{short(cache.size(), 'B')} in {cache.folder}")
+    size = cache.size()
+    facts = {"cache_dir": str(cache.folder), "cache_bytes": size}
+    print(json.dumps(facts) if flags["json"] else f"{short(size, 'B')} in {cache.folder}")
