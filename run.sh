@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # ./run.sh [FLAG...]        install into .venv, train, and print a sample; flags go to training
 # ./run.sh test [ARG...]    install, and run the tests; arguments go to pytest
+# ./run.sh test --all       also those that download models, or need llama.cpp on the PATH
 # PYTHON picks the interpreter (3.11 or newer).
 set -euo pipefail
 

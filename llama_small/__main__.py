@@ -9,9 +9,15 @@ from llama_small.errors import UserError
 
 COMMANDS = {
     "train": ("llama_small.train", "pretrain a model, or resume a run"),
-    "generate": ("llama_small.commands.generate", "continue a prompt with a trained model"),
+    "finetune": ("llama_small.finetune", "teach a model instructions, chats or a task"),
+    "ablate": ("llama_small.commands.ablate", "train a grid of settings, and say which differences are real"),
+    "report": ("llama_small.commands.report", "compare any runs in the same way"),
+    "generate": ("llama_small.commands.generate", "continue prompts, or chat"),
+    "evaluate": ("llama_small.commands.evaluate", "score a model on text or on checked answers"),
+    "export": ("llama_small.commands.export", "write a GGUF file for llama.cpp"),
     "prepare": ("llama_small.commands.prepare", "tokenize a corpus ahead of time, and describe it"),
     "tokenizer": ("llama_small.commands.tokenizer", "train a SentencePiece model to keep"),
+    "game24": ("llama_small.commands.game24", "write Game of 24 puzzles to fine-tune and test on"),
     "cache": ("llama_small.commands.cache", "show the token cache's place and size, or clear it"),
 }
 

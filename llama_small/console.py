@@ -4,11 +4,14 @@ import os
 import re
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 from tqdm import tqdm
 
 SECONDS_BETWEEN_PLAIN_LINES = 15
+_already_said: ContextVar[set[str] | None] = ContextVar("already_said", default=None)
 
 
 def speaks() -> bool:
@@ -17,10 +20,23 @@ def speaks() -> bool:
 
 
 def say(message: str = "") -> None:
+    if (said := _already_said.get()) is not None:
+        if message in said:
+            return
+        said.add(message)
     if speaks():
         # A closed pipe or terminal must not end a run before it has saved.
         with suppress(OSError):
             tqdm.write(message, file=sys.stderr)
+
+
+@contextmanager
+def each_message_once(said: set[str]) -> Iterator[None]:
+    token = _already_said.set(said)
+    try:
+        yield
+    finally:
+        _already_said.reset(token)
 
 
 def printable(text: str) -> str:
@@ -63,6 +79,9 @@ class Progress:
         now = time.monotonic()
         if self._bar.disable and amount and now - self._printed >= SECONDS_BETWEEN_PLAIN_LINES:
             self._printed = now
+            if not self._total:  # It isn't known.
+                say(f"{self._title} {self._amount(self._done)}")
+                return
             left = max(0, self._total - self._done) * (now - self._began) / (self._done - self._start)
             position = f"{self._title} {self._amount(self._done)}/{self._amount(self._total)}"
             say(", ".join(filter(None, [position, self.status, f"{duration(left)} left"])))

@@ -1,5 +1,7 @@
 """Failures that the user can act on. Commands print them as one line, without a traceback."""
 
+import importlib.util
+
 
 class UserError(Exception):
     """Bad flags or data. The message names the place, the cause and the way out."""
@@ -11,3 +13,9 @@ class DivergedError(UserError):
     """Training blew up. What was saved before it did is intact."""
 
     exit_code = 3
+
+
+def require(extra: str, purpose: str) -> None:
+    """For the extras that are named after their package."""
+    if not importlib.util.find_spec(extra):
+        raise UserError(f'{purpose} needs {extra}. Run `pip install ".[{extra}]"` in the checkout.')

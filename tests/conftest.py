@@ -4,7 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import make_documents, write_jsonl
+from llama_small.__main__ import dispatch
+from llama_small.commands.running import run_command
+from tests.support import make_documents, make_examples, run, write_jsonl, write_records
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -12,6 +14,24 @@ settings.load_profile("quick")
 # The suite runs one worker on each core, and exact resume is promised at equal threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that download, or need llama.cpp")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("outside") and not item.config.getoption("--all"):
+        pytest.skip("needs the Hub or llama.cpp: pass --all")
+
+
+@pytest.fixture
+def command(capsys):
+    def call(*arguments):
+        code = run_command(dispatch, [str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +72,18 @@ def tokenizer(small):
     from llama_small.data.corpus import open_corpus
 
     return open_corpus(Settings.of(**small).data).tokenizer
+
+
+@pytest.fixture(scope="session")
+def pretrained(small, tmp_path_factory):
+    """A run folder, whose model is good enough to have clear preferences."""
+    shape = {"kv_heads": 2, "hidden_dim": 64, "seq_len": 64}
+    return run(small | shape, max_steps=80, out=str(tmp_path_factory.mktemp("pretrained"))).folder
+
+
+@pytest.fixture(scope="session")
+def tuning(small, pretrained, tmp_path_factory):
+    """Settings of a fine-tune that takes a moment."""
+    data = write_records(tmp_path_factory.mktemp("examples") / "say.jsonl", make_examples(90))
+    kept = {name: small[name] for name in ("cache_dir", "device", "precision", "compile")}
+    return kept | {"model": str(pretrained), "data": data, "batch_size": 6, "max_steps": 6, "lr": 1e-2}

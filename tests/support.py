@@ -1,6 +1,7 @@
 """Made-up text, and ways to run and inspect the product."""
 
 import json
+import os
 import random
 import sys
 import time
@@ -8,18 +9,17 @@ from pathlib import Path
 
 import torch
 
-from llama_small.config.plan import make_plan
+from llama_small.config.fields import as_arguments
 from llama_small.config.settings import DataSettings, Settings
-from llama_small.data.batches import TrainingBatches
-from llama_small.data.corpus import open_corpus
 from llama_small.data.documents import Reader
 from llama_small.data.sources import find_sources
+from llama_small.hardware import prepare_hardware
+from llama_small.model.stored import StoredModel
 from llama_small.model.transformer import Llama, weight_shapes
 from llama_small.parallel.choice import choose_layout
 from llama_small.parallel.world import World
 from llama_small.training.assemble import train
-from llama_small.training.first_weights import first_weights
-from llama_small.training.hardware import prepare_hardware
+from llama_small.training.experiment import Experiment, open_data
 from llama_small.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
@@ -77,33 +77,47 @@ def run(base, **changes):
 def make_trainer(values, micro_batch_size=8, world=None):
     settings = Settings.of(**values)
     world = world or World(torch.device(settings.execution.device))
-    corpus = open_corpus(settings.data)
-    plan = make_plan(settings, corpus.tokenizer.vocab_size, corpus.tokens)
-    model = Llama.from_weights(plan.architecture, first_weights(plan, corpus.pieces), plan.dropout)
-    hardware, layout = (
-        prepare_hardware(settings.execution, world.device),
-        choose_layout(settings.execution, world),
-    )
-    trainer = Trainer(
-        model, plan, hardware, layout, micro_batch_size, corpus.pieces, settings.execution.recompute
-    )
-    tokens = [store.tokens for store in corpus.training]
-    return (
-        trainer,
-        TrainingBatches(tokens, corpus.shares, plan.architecture.seq_len, plan.batch_size, plan.seed),
-        corpus,
-    )
+    base = StoredModel(settings.base) if settings.base else None
+    experiment = Experiment(settings, base, data := open_data(settings, base))
+    execution, plan = settings.execution, experiment.plan
+    hardware, layout = prepare_hardware(execution, world.device), choose_layout(execution, world)
+    model = experiment.first_model(hardware.dtype)
+    trainer = Trainer(model, plan, hardware, layout, micro_batch_size, data.pieces, execution.recompute)
+    return trainer, data.batches(plan), data
+
+
+def load_model(path):
+    stored = StoredModel(str(path))
+    weights = {name: weight.float() for name, weight in stored.weights().items()}
+    return Llama.from_weights(stored.architecture, weights), stored.tokenizer
+
+
+def logits_of(path, ids):
+    model, _ = load_model(path)
+    with torch.no_grad():
+        return model.logits(model(torch.tensor([ids])))[0]
+
+
+def make_examples(count):
+    """Instructions whose answer follows from them, of very unequal lengths."""
+    words = " ".join(make_documents(count)).split()
+    return [
+        {
+            "instruction": f"Say {word}",
+            "input": " ".join(words[: n % 3 * 4]),
+            "output": f"{word}!" * (1 + n % 2),
+        }
+        for n, word in enumerate(words[:count])
+    ]
+
+
+def write_records(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
 
 
 def flags(base, **changes):
-    arguments = []
-    for name, value in (base | changes).items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            arguments.append(f"--{flag}" if value else f"--no-{flag}")
-        elif value is not None:
-            arguments += [f"--{flag}", str(value)]
-    return arguments
+    return as_arguments(base | changes)
 
 
 def events(folder, having):
@@ -126,3 +140,8 @@ def wait_for_step(folder, step, process):
         assert process.poll() is None, "the run ended first"
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def environment(**values):
+    path = os.pathsep.join([str(Path.cwd()), str(Path(sys.executable).parent), os.environ["PATH"]])
+    return os.environ | {"PATH": path} | values

@@ -3,10 +3,13 @@
 import argparse
 from pathlib import Path
 
+from grid import grid
 from loader import loader
 from scaling import data_parallel_speed, largest_preset, memory_per_rank
 from throughput import throughput
 from time_to_loss import time_to_loss
+from tuning import fine_tuning
+from using import generation, scoring
 from workloads import WORKLOADS, Workload, machine
 
 SUITES = {
@@ -18,6 +21,10 @@ SUITES = {
     "memory": lambda workload, flags: memory_per_rank(workload),
     "1b": lambda workload, flags: largest_preset(workload),
     "loader": lambda workload, flags: loader(workload, flags.megabytes),
+    "ablate": lambda workload, flags: grid(),
+    "generate": lambda workload, flags: generation(workload),
+    "evaluate": lambda workload, flags: scoring(workload),
+    "finetune": lambda workload, flags: fine_tuning(flags.examples, flags.peer_rows),
 }
 
 parser = argparse.ArgumentParser("python experiments/benchmarks", description=__doc__)
@@ -35,6 +42,8 @@ parser.add_argument("--muon", action="store_true", help="time-to-loss: the peer 
 parser.add_argument("--cold", action="store_true", help="time-to-loss: also run with empty caches")
 parser.add_argument("--plot", type=Path, help="time-to-loss: also draw loss against seconds, into this file")
 parser.add_argument("--megabytes", nargs="+", type=int, default=[60, 600], help="loader: corpus sizes")
+parser.add_argument("--examples", help="finetune: a file of instructions")
+parser.add_argument("--peer-rows", nargs="+", type=int, default=[1, 2, 4], help="finetune: sizes to try")
 flags = parser.parse_args()
 
 print(f"{machine()['name']}: {machine()['flops'] / 1e9:,.0f} GFLOP/s on a large matrix product")

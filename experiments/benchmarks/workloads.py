@@ -11,11 +11,14 @@ from typing import Any
 
 from timing import LLAMA_SMALL, TUNED_ALLOCATOR, Timed, timed
 
-from llama_small.config.architecture import CONFIG_NAMES, Architecture
+from llama_small.config.architecture import Architecture
+from llama_small.config.fields import as_arguments
+from llama_small.config.model_config import CONFIG_NAMES
 from llama_small.config.plan import make_architecture
 from llama_small.config.settings import Settings
 from llama_small.data.corpus import Corpus, open_corpus
 
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
 WORKLOADS = {
     "reference": ("tiny", 32_000),
     "default": ("tiny", 4096),
@@ -75,10 +78,7 @@ class Workload:
     def ours(
         self, command: list[str] | None = None, environment: dict[str, str] | None = None, **changes: Any
     ) -> Trained:
-        flags = []
-        for name, value in (self.values | changes).items():
-            values = value if isinstance(value, list) else [] if value is True else [value]
-            flags += [f"--{name.replace('_', '-')}", *values] if value != [] else []
+        flags = as_arguments(self.values | changes)
         with tempfile.TemporaryDirectory() as folder:
             result = timed(
                 [*(command or [*LLAMA_SMALL, "train"]), *flags, "--out", folder, "--json"], environment
@@ -112,7 +112,7 @@ class Workload:
             "bf16": machine()["bf16"],
             "muon": False,
         } | job
-        result = _script("peer.py", json.dumps(job))
+        result = script("peer.py", json.dumps(job))
         step_times = {n: seconds - result.started for n, seconds in enumerate(result.output["step_times"], 1)}
         validations = [(step_times[int(step)], loss) for step, loss in result.output["val_losses"].items()]
         return Trained(step_times, validations, steps * batch_size * model.seq_len, result.peak_bytes)
@@ -120,8 +120,8 @@ class Workload:
 
 @cache
 def machine() -> dict[str, Any]:
-    return dict(_script("limit.py").output)
+    return dict(script("limit.py").output)
 
 
-def _script(name: str, *arguments: str) -> Timed:
+def script(name: str, *arguments: str) -> Timed:
     return timed([sys.executable, Path(__file__).with_name(name), *arguments], TUNED_ALLOCATOR)

@@ -11,7 +11,7 @@ from llama_small.data.cache import Cache
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("cache", __doc__)
     parser.add_argument("--cache-dir", default=None, metavar="PATH", help="default: the user's cache folder")
-    parser.add_argument("--clear", action="store_true", default=False, help="delete what is cached")
+    parser.add_switch("--clear", "delete what is cached")
     parser.add_json()
     flags = parser.given(arguments)
     cache = Cache(flags["cache_dir"])

@@ -3,11 +3,20 @@
 import argparse
 import dataclasses
 import difflib
+import os
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from llama_small.config import fields
 from llama_small.errors import UserError
+
+METAVARS: dict[Any, str] = {fields.path: "PATH", str: "NAME", fields.text: "TEXT"}
+_OFF: dict[str, Any] = {"action": "store_const", "const": [False], "help": argparse.SUPPRESS}
+
+
+class _Switches(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, [value == "true" for value in values] or [True])
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,28 +31,52 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
         )
 
-    def add_settings(self, title: str, settings: Any, without: Collection[str] = ()) -> None:
+    def add_settings(
+        self,
+        title: str,
+        settings: Any,
+        without: Collection[str] = (),
+        axes: Collection[str] = (),
+        only: Collection[str] = (),
+    ) -> None:
+        """Each of `axes` takes several values, and gives a list."""
         group = self.add_argument_group(title)
         for field in dataclasses.fields(settings):
-            if field.name in without:
+            if field.name in without or (only and field.name not in only):
                 continue
             parse, text, options = field.metadata["parse"], field.metadata["help"], dict[str, Any]()
-            if parse is fields.switch:
+            if parse is fields.switch and field.name in axes:
+                options |= {"nargs": "*", "choices": ["true", "false"], "action": _Switches}
+                group.add_argument(fields.flag_name(f"no_{field.name}"), dest=field.name, **_OFF)
+            elif parse is fields.switch:
                 options["action"] = argparse.BooleanOptionalAction
             elif isinstance(parse, fields.OneOf):
                 options["metavar"] = "|".join(parse.choices)
             else:
-                options["metavar"] = "PATH" if parse is fields.path else "NAME" if parse is str else "VALUE"
+                options["metavar"] = METAVARS.get(parse, "VALUE")
             if field.metadata["many"]:
                 options |= {"nargs": "+", "action": "extend"}
+            elif field.name in axes:  # Given again, as after a script's own, it replaces the values.
+                options.setdefault("nargs", "+")
             if field.default not in (None, ()) and field.default is not False:
                 text += f" (default: {field.default})"
             group.add_argument(fields.flag_name(field.name), help=text.replace("%", "%%"), **options)
 
+    def add_switch(self, flag: str, text: str) -> None:
+        self.add_argument(flag, action="store_true", default=False, help=text)
+
     def add_json(self) -> None:
-        self.add_argument("--json", action="store_true", default=False, help="print the result as JSON")
+        self.add_switch("--json", "print the result as JSON")
+
+    def add_model(self) -> None:
+        self.add_argument(
+            "model", metavar="MODEL", help="a run (its best/), model folder, checkpoint or Hub name"
+        )
 
     def given(self, arguments: Sequence[str]) -> dict[str, Any]:
+        for argument in arguments:
+            if argument != argument.encode(errors="replace").decode() and not os.path.lexists(argument):
+                raise UserError(f"{argument!a} holds bytes that are not text in this terminal's encoding.")
         values, unknown = self.parse_known_args(arguments)
         if unknown:
             close = difflib.get_close_matches(unknown[0].split("=")[0], self._option_string_actions, n=1)

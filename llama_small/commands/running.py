@@ -1,12 +1,11 @@
-"""Running a command: a quick start, and failures as one line with an exit code."""
+"""Running a command: failures as one line with an exit code."""
 
-import gc
 import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -37,17 +36,6 @@ def leave(exit_code: int) -> NoReturn:
             sys.stdout.flush()
         os._exit(exit_code)
     sys.exit(exit_code)
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """Importing torch makes a million lasting objects, which the collector would visit again and again."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _report(message: str, exit_code: int) -> int:

@@ -6,6 +6,16 @@ from llama_small.errors import UserError
 
 
 @dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's way to a longer context: slow rotations are made slower still."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     dim: int
@@ -17,6 +27,8 @@ class Architecture:
     tie_embeddings: bool = False
     rope_theta: float = 10_000.0
     norm_eps: float = 1e-5
+    rope_scaling: RopeScaling | None = None
+    earlier_context: int | None = None  # that of the model which a run goes on training
 
     def __post_init__(self) -> None:
         if self.dim % (2 * self.heads):
@@ -29,6 +41,10 @@ class Architecture:
                 f"--kv-heads {self.kv_heads} must divide --heads {self.heads}: "
                 f"choose from {divisors(self.heads)}."
             )
+
+    @property
+    def context(self) -> int:
+        return max(self.seq_len, self.earlier_context or 0)
 
     @property
     def head_dim(self) -> int:
@@ -52,26 +68,26 @@ class Architecture:
         return 6 * (self.layers * (self.block_weights + attention) + head)
 
 
-# Our names for the fields, and those of a Hugging Face config.json.
-CONFIG_NAMES = {
-    "vocab_size": "vocab_size",
-    "dim": "hidden_size",
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "hidden_dim": "intermediate_size",
-    "seq_len": "max_position_embeddings",
-    "tie_embeddings": "tie_word_embeddings",
-    "rope_theta": "rope_theta",
-    "norm_eps": "rms_norm_eps",
-}
-
 PRESETS = {
     "tiny": {"dim": 256, "layers": 4, "heads": 8, "kv_heads": 8, "hidden_dim": 512, "seq_len": 128},
     "small": {"dim": 512, "layers": 8, "heads": 8, "kv_heads": 8, "hidden_dim": 1408, "seq_len": 512},
     "base": {"dim": 768, "layers": 12, "heads": 12, "kv_heads": 12, "hidden_dim": 2048, "seq_len": 1024},
     "1b": {"dim": 2048, "layers": 22, "heads": 32, "kv_heads": 4, "hidden_dim": 5632, "seq_len": 2048},
 }  # fmt: skip
+
+
+# Each block's matrices, by the names that --lora-targets takes.
+PROJECTIONS = {name: f"self_attn.{name}_proj" for name in "qkvo"} | {
+    name: f"mlp.{name}_proj" for name in ("gate", "up", "down")
+}
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    dropout: float
+    targets: tuple[str, ...]
 
 
 def divisors(number: int) -> list[int]:

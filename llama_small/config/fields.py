@@ -7,8 +7,8 @@ import codecs
 import dataclasses
 import math
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 from llama_small.errors import UserError
 
@@ -19,6 +19,25 @@ def setting(default: Any, parse: Parser, help: str, *, many: bool = False) -> An
     return dataclasses.field(default=default, metadata={"parse": parse, "help": help, "many": many})
 
 
+def as_arguments(values: Mapping[str, Any]) -> list[str]:
+    """The flags that give these settings."""
+    arguments = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            arguments.append(flag_name(name if value else f"no_{name}"))
+        elif value not in (None, [], ()):
+            arguments += [
+                flag_name(name),
+                *map(as_text, value if isinstance(value, list | tuple) else [value]),
+            ]
+    return arguments
+
+
+def as_text(value: Any) -> str:
+    is_short = isinstance(value, float) and float(f"{value:g}") == value
+    return f"{value:g}" if is_short else str(value)
+
+
 def flag_name(setting_name: str) -> str:
     return "--" + setting_name.replace("_", "-")
 
@@ -26,6 +45,13 @@ def flag_name(setting_name: str) -> str:
 @dataclasses.dataclass(frozen=True)
 class Checked:
     """Base of the settings classes. Values get the same checks wherever they come from."""
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> Self:
+        """From those of `values` that are this class's."""
+        return cls(
+            **{field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values}
+        )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -88,10 +114,21 @@ class OneOf:
 
 
 def steps_or_percent(value: Any) -> str:
-    text = str(value)
-    if not re.fullmatch(r"\d+(e\d)?|\d*\.?\d+%", text):
+    if not re.fullmatch(r"\d+(e\d)?|\d*\.?\d+%", str(value)):
         raise ValueError(f"expected steps such as 2000, or a share such as 5%, got {value!r}")
-    return text
+    return str(value)
+
+
+def steps_or_epochs(value: Any) -> int | str:
+    if match := re.fullmatch(r"([\d.]+) ?(?:ep|epochs?)", str(value)):
+        return f"{positive(match[1])}epochs"
+    return int(number("steps such as 500, or epochs such as 0.5ep", lambda value: value >= 1, int)(value))
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError(f"expected some text, got {value!r}")
+    return value
 
 
 def bytes_or_all(value: Any) -> int | str:

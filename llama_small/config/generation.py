@@ -1,9 +1,12 @@
-"""The settings of generation."""
+"""The settings of using a model."""
 
 from dataclasses import dataclass
 
 from llama_small.config import fields as parse
 from llama_small.config.fields import Checked, setting
+from llama_small.errors import UserError
+
+GGUF_TYPES = ("f16", "f32", "q8_0")
 
 
 @dataclass(frozen=True)
@@ -12,4 +15,19 @@ class GenerationSettings(Checked):
     temperature: float = setting(0.8, parse.non_negative, "0 always takes the likeliest piece")
     top_k: int = setting(50, parse.whole, "draw from this many likeliest pieces; 0 is all")
     top_p: float = setting(1.0, parse.share, "draw from the likeliest pieces that hold this much mass")
+    repetition_penalty: float = setting(1.0, parse.positive, "above 1, pieces already seen are less likely")
+    num_beams: int = setting(1, parse.count, "search this many beams instead of drawing")
+    length_penalty: float = setting(
+        1.0, parse.number("a number", lambda value: abs(value) < 20), "a beam's score is over length^this"
+    )
+    stop: tuple[str, ...] = setting((), parse.text, "end before any of these texts", many=True)
+    num_samples: int = setting(1, parse.count, "completions of each prompt")
     seed: int = setting(0, parse.whole, "seed of the draws")
+    batch_size: int = setting(32, parse.count, "completions decoded at once")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if 1 < self.num_beams < self.num_samples:
+            raise UserError(f"--num-samples {self.num_samples} needs at least as many --num-beams.")
+        if self.num_samples > 1 and self.num_beams == 1 and self.temperature == 0:
+            raise UserError("with --temperature 0, all --num-samples would be the same. Raise it.")

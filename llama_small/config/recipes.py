@@ -49,6 +49,18 @@ def recipe_defaults(
     }
 
 
+def continuing_defaults(architecture: Architecture, has_examples: bool, has_lora: bool) -> dict[str, Any]:
+    """For trained weights. A step of AdamW changes a layer's output in proportion to its width."""
+    return LLAMA | {
+        "scheduler": "linear",
+        "warmup": "3%",
+        "lr": float(f"{(0.3 if has_lora else 0.06) / architecture.dim:.1g}"),
+        "weight_decay": 0.0,
+        "beta2": 0.99,
+        "batch_size": 16 if has_examples else max(1, 4096 // architecture.seq_len),
+    }
+
+
 def fast_batch_tokens(steps: int) -> float:
     """The batch that `fast` would choose for a run that then has this many steps."""
     return TUNED_BATCH_TOKENS * max(1.0, steps * TUNED_BATCH_TOKENS / TUNED_TOKENS)

@@ -1,31 +1,58 @@
 """Settings to and from a run's config.json."""
 
-import os
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from llama_small import storage
+from llama_small.config.fields import as_arguments
 from llama_small.config.plan import Plan
-from llama_small.config.settings import LENGTH_SETTINGS, ExecutionSettings, RunSettings, Settings
+from llama_small.config.settings import (
+    GROUPS,
+    LENGTH_SETTINGS,
+    DataSettings,
+    ExecutionSettings,
+    RunSettings,
+    Settings,
+    TuningSettings,
+)
 from llama_small.errors import UserError
-from llama_small.locations import is_url, without_secrets
+from llama_small.locations import from_anywhere, is_hub_name
 
-# Where a run took place is no part of repeating it.
-PLACE = ("out", "device", "tensor_parallel", "fsdp")
+# Where a run took place is no part of repeating it, and a shared config must not upload a run anywhere.
+PLACE = ("out", "wandb", "device", "tensor_parallel", "fsdp")
 
 
 def describe_settings(settings: Settings, plan: Plan) -> dict[str, Any]:
     """`settings` has every resolved value. `requested` has what was asked for, with null for derived."""
     requested = settings.flat()
     for name in ("data", "val_data"):
-        requested[name] = [_from_anywhere(location) for location in requested[name]]
-    for name in ("tokenizer", "cache_dir", "out"):
-        requested[name] = requested[name] and _from_anywhere(requested[name])
+        requested[name] = [from_anywhere(location) for location in requested[name]]
+    for name in ("cache_dir", "out", "template"):
+        if requested.get(name):
+            requested[name] = from_anywhere(requested[name])
+    for name in ("tokenizer", "init_from", "model"):
+        if requested.get(name) and not is_hub_name(requested[name]):
+            requested[name] = from_anywhere(requested[name])
     return {"settings": requested | plan.as_settings(), "requested": requested}
+
+
+def arguments_of(values: dict[str, Any]) -> list[str]:
+    """The flags that give these settings, without those at their defaults."""
+    defaults = {
+        f.name: f.default for group in (*GROUPS.values(), TuningSettings) for f in dataclasses.fields(group)
+    }
+    defaults |= {"val_bytes": DataSettings().val_bytes}
+    return as_arguments({name: value for name, value in values.items() if value != defaults.get(name)})
 
 
 def settings_from_config(path: Path, flags: dict[str, Any]) -> Settings:
     """The settings in a run's config.json, or in a JSON object of settings, changed by `flags`."""
+    return Settings.of(**values_from_config(path, flags) | flags)
+
+
+def values_from_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    """Those that still hold once `flags` are applied."""
     file = path / "config.json" if path.is_dir() else path
     if not file.is_file():
         raise UserError(f"--config: no file at {file}.")
@@ -43,8 +70,4 @@ def settings_from_config(path: Path, flags: dict[str, Any]) -> Settings:
     for rivals in (LENGTH_SETTINGS, ("tokenizer", "vocab_size")):
         if flags.keys() & rivals:
             values |= dict.fromkeys(rivals)
-    return Settings.of(**values | flags)
-
-
-def _from_anywhere(location: str) -> str:
-    return without_secrets(location) if is_url(location) else os.path.abspath(os.path.expanduser(location))
+    return values

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from llama_small.config import fields as parse
-from llama_small.config.architecture import PRESETS
+from llama_small.config.architecture import PRESETS, PROJECTIONS
 from llama_small.config.fields import Checked, OneOf, flag_name, setting
 from llama_small.config.schedules import SCHEDULERS
 from llama_small.errors import UserError
 
 LENGTH_SETTINGS = ("epochs", "max_steps", "max_tokens")
+READING_SETTINGS = ("text_field", "split_on", "csv_quotes", "encoding", "skip_bad_records", "max_documents")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class DataSettings(Checked):
     skip_bad_records: bool = setting(False, parse.switch, "count unreadable records and go on")
     dedup: bool = setting(False, parse.switch, "drop exact duplicates of a document")
     tokenizer: str | None = setting(
-        None, parse.path, "a SentencePiece model (default: one trained on the data)"
+        None,
+        parse.path,
+        "a SentencePiece model, tokenizer.json or Hub name (default: one trained on the data)",
     )
     vocab_size: int | None = setting(None, parse.vocabulary, "pieces of a trained tokenizer (default: 4096)")
     chunk_size: int = setting(20_000, parse.count, "documents read and tokenized at a time")
@@ -71,6 +74,39 @@ class ModelSettings(Checked):
     seq_len: int | None = setting(None, parse.count, "tokens in a row, and the model's context")
     tie_embeddings: bool = setting(False, parse.switch, "use the embedding as the head")
     dropout: float = setting(0.0, parse.below_one, "dropout after attention and the MLP")
+    init_from: str | None = setting(None, parse.path, "go on training this run, model folder or Hub model")
+
+
+@dataclass(frozen=True)
+class TuningSettings(Checked):
+    model: str | None = setting(None, parse.path, "the run, model folder or Hub model to fine-tune")
+    template: str | None = setting(None, parse.path, "JSON with prompt_inputs and prompt_noinputs")
+    prompt_field: str | None = setting(None, parse.text, "field with the prompt (default: recognised)")
+    response_field: str | None = setting(None, parse.text, "field with the response")
+    loss_on_prompt: bool = setting(False, parse.switch, "score the prompt too")
+    add_tokens: tuple[str, ...] = setting((), parse.text, "new tokens, which are never split", many=True)
+    max_dropped: float = setting(0.1, parse.share, "share of the examples that may be too long to use")
+    lora: bool = setting(False, parse.switch, "train low-rank adapters, not the weights")
+    lora_rank: int | None = setting(None, parse.count, "rank of each adapter (default: 16)")
+    lora_alpha: float | None = setting(None, parse.positive, "scale, over the rank (default: twice the rank)")
+    lora_dropout: float | None = setting(None, parse.below_one, "dropout of an adapter's input (default: 0)")
+    lora_targets: tuple[str, ...] = setting(
+        (), OneOf((*PROJECTIONS, "mlp", "all")), "matrices to adapt (default: q k v o)", many=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model:
+            raise UserError("fine-tuning needs --model: a run folder, a model folder or a Hub name.")
+        if bool(self.prompt_field) != bool(self.response_field):
+            raise UserError("--prompt-field and --response-field go together: give both.")
+        given = [n for n, value in vars(self).items() if n.startswith("lora_") and value not in (None, ())]
+        if given and not self.lora:
+            raise UserError(f"{flag_name(given[0])} has no effect without --lora. Add --lora, or drop it.")
+
+    @property
+    def fields(self) -> tuple[str, str] | None:
+        return (self.prompt_field, self.response_field) if self.prompt_field and self.response_field else None
 
 
 @dataclass(frozen=True)
@@ -90,8 +126,8 @@ class LengthSettings(Checked):
 
 @dataclass(frozen=True)
 class OptimizationSettings(Checked):
-    recipe: str = setting(
-        "fast", OneOf(("fast", "llama")), "first weights, optimizer, and defaults of the flags below"
+    recipe: str | None = setting(
+        None, OneOf(("fast", "llama")), "first weights, optimizer, and defaults below (default: fast)"
     )
     scheduler: str | None = setting(None, OneOf(tuple(SCHEDULERS)), "shape of the learning rate")
     warmup: str | None = setting(None, parse.steps_or_percent, "steps (2000) or a share of the run (5%)")
@@ -125,11 +161,14 @@ class ExecutionSettings(Checked):
 @dataclass(frozen=True)
 class RunSettings(Checked):
     out: str | None = setting(None, parse.path, "run folder (default: under runs/, named by experiment)")
-    eval_every: int | None = setting(
-        None, parse.count, "steps between validations (default: at most a tenth of the time)"
+    eval_every: int | str | None = setting(
+        None, parse.steps_or_epochs, "steps (500) or epochs (0.5ep) between validations (default: by cost)"
     )
-    save_every: int | None = setting(None, parse.count, "steps between checkpoints, besides every 10 min")
-    log_every: int = setting(10, parse.count, "steps between logged losses")
+    save_every: int | str | None = setting(
+        None, parse.steps_or_epochs, "steps or epochs between checkpoints, besides every 10 min"
+    )
+    log_every: int | str = setting(10, parse.steps_or_epochs, "steps or epochs between logged losses")
+    wandb: str | None = setting(None, parse.text, "also log to this Weights & Biases project")
     keep: int = setting(2, parse.count, "checkpoints to keep")
 
 
@@ -141,20 +180,54 @@ class Settings:
     optimization: OptimizationSettings
     execution: ExecutionSettings
     run: RunSettings
+    tuning: TuningSettings | None = None
+
+    def __post_init__(self) -> None:
+        if self.tuning and self.model.init_from:
+            raise UserError("--model and --init-from both name the first weights: give only one.")
+        if self.tuning and not self.data.data:
+            raise UserError("fine-tuning needs --data: examples in JSON or JSON Lines, or plain text.")
+        if self.tuning and self.tuning.lora and self.execution.tensor_parallel > 1:
+            raise UserError("--lora can't be combined with --tensor-parallel. Use --fsdp to split the model.")
+        if self.base and (self.data.tokenizer or self.data.vocab_size):
+            raise UserError(f"{self.base} has its own tokenizer: drop --tokenizer and --vocab-size.")
+        if self.base and self.optimization.recipe == "fast":
+            raise UserError("--recipe fast is for new weights, and would wreck trained ones. Drop it.")
 
     @classmethod
     def of(cls, **values: Any) -> Self:
-        """Settings from flat names, as the flags have them."""
-        groups = {
-            name: group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group) if f.name in values})
-            for name, group in GROUPS.items()
-        }
+        """Settings from flat names, as the flags have them. With `model`, they are a fine-tune's."""
+
+        def take(group: Any) -> dict[str, Any]:
+            return {name: values.pop(name) for name in names_in(group) if name in values}
+
+        groups = {name: group(**take(group)) for name, group in GROUPS.items()}
+        tuning = take(TuningSettings)
         if values:
             raise UserError(f"unknown settings: {', '.join(values)}.")
-        return cls(**groups)
+        return cls(**groups, tuning=TuningSettings(**tuning) if tuning else None)
+
+    @property
+    def base(self) -> str | None:
+        """The trained model that the run starts from."""
+        return self.tuning.model if self.tuning else self.model.init_from
+
+    @property
+    def entry_point(self) -> str:
+        return "llama_small.finetune" if self.tuning else "llama_small.train"
 
     def flat(self) -> dict[str, Any]:
-        return {name: value for group in dataclasses.asdict(self).values() for name, value in group.items()}
+        groups = filter(None, dataclasses.asdict(self).values())
+        return {name: value for group in groups for name, value in group.items()}
 
 
-GROUPS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
+def names_in(*groups: Any) -> list[str]:
+    return [field.name for group in groups for field in dataclasses.fields(group)]
+
+
+GROUPS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Settings) if f.name != "tuning"}
+# What a trained model has already decided.
+FIXED_BY_BASE = (
+    *("tokenizer", "vocab_size", "preset", "tie_embeddings", "init_from", "recipe"),
+    *(name for name in PRESETS["tiny"] if name != "seq_len"),
+)

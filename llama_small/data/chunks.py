@@ -1,4 +1,4 @@
-"""Documents to chunks, and chunks to ids: BOS + text + EOS for each document."""
+"""Documents to chunks, and chunks to ids: BOS, if the tokenizer uses one, + text + EOS."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 
 from llama_small.data.documents import Tally, digest
 from llama_small.data.formats.records import LARGEST_RECORD_CHARS, SECTION_CHARS, Section
-from llama_small.tokenizer.pieces import CONTEXT_CHARS, Tokenizer, usable_cores
+from llama_small.tokenizer.pieces import CONTEXT_CHARS, UNJOINED_CONTEXT, Tokenizer, usable_cores
 
 CHUNK_CHARS = (1 << 20) * min(2 * usable_cores(), 32)
 # Progress is saved at the end of a file once this much has been read since the last time.
@@ -66,7 +66,7 @@ def spans(sections: Iterable[Section], tokenizer: Tokenizer) -> Iterator[Span]:
                 context, pending = pending[max(0, cut - CONTEXT_CHARS) : cut], pending[cut:]
             elif len(pending) > LONGEST_UNCUT_CHARS:
                 yield Span(context, pending, ends_document=False)
-                context, pending = "\0", ""  # No piece joins a NUL to what follows.
+                context, pending = UNJOINED_CONTEXT, ""
         pending += section.text
     if pending:
         yield Span(context, pending, ends_document=True)
@@ -90,7 +90,7 @@ def chunks(files: Iterable[Iterable[Span]], tally: Tally, chunk_size: int) -> It
 
 
 def encode(spans: list[Span], tokenizer: Tokenizer) -> np.ndarray:
-    bos, eos = (np.array([piece], np.int32) for piece in (tokenizer.bos_id, tokenizer.eos_id))
+    bos, eos = np.array(tokenizer.opening, np.int32), np.array([tokenizer.eos_id], np.int32)
     parts = [bos[:0]]
     for span, ids in zip(spans, tokenizer.encode_batch([s.context + s.text for s in spans]), strict=True):
         parts += [ids[len(tokenizer.encode(span.context)) :]] if span.context else [bos, ids]

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from llama_small import storage
+from llama_small.config.plan import Plan, Size
 from llama_small.config.settings import DataSettings
 from llama_small.console import Progress, say, short
+from llama_small.data.batches import Batch, Batches, row_count, rows_in_order, text_batches
 from llama_small.data.cache import Cache, fingerprint
 from llama_small.data.chunks import Span, chunks, spans, without_duplicates
 from llama_small.data.documents import Reader, Tally
@@ -22,7 +23,11 @@ from llama_small.data.sources import Source, find_sources
 from llama_small.data.store import StoreWriter, TokenStore, token_type
 from llama_small.data.validation import ValidationChunk, validation_chunk
 from llama_small.errors import UserError
+from llama_small.hub import tokenizer_path
+from llama_small.tokenizer.json_tokenizer import JsonTokenizer
+from llama_small.tokenizer.loading import load_tokenizer
 from llama_small.tokenizer.pieces import Tokenizer
+from llama_small.tokenizer.sentence_piece import SentencePiece
 from llama_small.tokenizer.training import DEFAULT_VOCAB_SIZE, sample_bytes, train_tokenizer
 
 # A source is read only in part if it is this large on disk and this many times what the run needs.
@@ -36,6 +41,8 @@ PROMPT_TOKENS = 12
 
 @dataclass(frozen=True)
 class Corpus:
+    """A `Dataset` of plain text."""
+
     tokenizer: Tokenizer
     sources: list[Source]
     training: list[TokenStore]  # one for each source
@@ -60,23 +67,65 @@ class Corpus:
         """Ids for a sample to continue: the validation text's first, or for the built-in corpus a def."""
         if self.sources[0].settings.data:
             return list(self.validation.tokens[:PROMPT_TOKENS].tolist())
-        return [self.tokenizer.bos_id, *self.tokenizer.encode("def parse(self, text):")]
+        return [*self.tokenizer.opening, *self.tokenizer.encode("def parse(self, text):")]
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """Of content alone: paths, formats and compression play no part."""
         return {
             "data": fingerprint([store.fingerprint for store in self.training], self.shares),
             "tokenizer": self.tokenizer.fingerprint[:24],
             "validation": self.validation_chunk.fingerprint,
         }
 
+    @property
+    def size(self) -> Size:
+        return Size(self.tokens)
 
-def open_corpus(settings: DataSettings, token_budget: int | None = None) -> Corpus:
+    @property
+    def validation_tokens(self) -> int:
+        return len(self.validation.tokens)
+
+    @property
+    def validation_bytes(self) -> int:
+        return self.validation.text_bytes
+
+    def check_row_length(self, seq_len: int) -> None:
+        for source, store in zip(self.sources, self.training, strict=True):
+            if not row_count(len(store.tokens), seq_len):
+                raise UserError(
+                    f"{source.name} has too little text: {len(store.tokens):,} tokens, where one row needs "
+                    f"{seq_len + 1:,}. Add text or lower --seq-len."
+                )
+
+    def batches(self, plan: Plan) -> Batches:
+        sources = [store.tokens for store in self.training]
+        return text_batches(sources, self.shares, plan.architecture.seq_len, plan.batch_size, plan.seed)
+
+    def validation_batches(self, seq_len: int, tokens_at_once: int) -> Iterator[Batch]:
+        return rows_in_order(self.validation.blocks(), seq_len, tokens_at_once)
+
+    def describe(self, plan: Plan) -> list[str]:
+        held_out = ", held out" * self.validation_chunk.is_held_out
+        lines = [f"{short(self.tokens)} tokens; validation on {short(self.validation_tokens)}{held_out}"]
+        for source, store in zip(self.sources, self.training, strict=True) if len(self.sources) > 1 else ():
+            repeats = source.share * plan.tokens / len(store.tokens)
+            lines.append(f"{source.share:.0%} from {source.name}, which is read {repeats:.2f} times")
+        return lines
+
+
+def open_corpus(
+    settings: DataSettings,
+    token_budget: int | None = None,
+    given: Tokenizer | None = None,
+    found: tuple[list[Source], Source | None] | None = None,
+) -> Corpus:
     """`token_budget` is what the run will train on, if that is known without the corpus."""
-    given = Tokenizer.load(Path(settings.tokenizer).expanduser()) if settings.tokenizer else None
+    if settings.tokenizer:
+        given = load_tokenizer(tokenizer_path(settings.tokenizer))
+        if isinstance(given, JsonTokenizer):  # A new model has never seen the template of its tokenizer.
+            given = given.with_template(None)
     cache = Cache(settings.cache_dir)
-    sources, validation_source = find_sources(settings)
+    sources, validation_source = found or find_sources(settings)
     chunk = validation_chunk(sources, validation_source, settings, cache)
     tokenizer = given or corpus_tokenizer(sources, chunk, settings, cache)
     training = [_training_store(source, chunk, tokenizer, cache, token_budget) for source in sources]
@@ -92,7 +141,7 @@ def open_corpus(settings: DataSettings, token_budget: int | None = None) -> Corp
 
 def corpus_tokenizer(
     sources: list[Source], chunk: ValidationChunk, settings: DataSettings, cache: Cache
-) -> Tokenizer:
+) -> SentencePiece:
     """A tokenizer trained on a sample of the training text."""
     vocab_size = settings.vocab_size or DEFAULT_VOCAB_SIZE
     origin = [(source.key, source.share) for source in sources]
@@ -107,7 +156,7 @@ def corpus_tokenizer(
             say(f"Training a tokenizer of {vocab_size:,} pieces on {short(sum(map(len, sample)))} characters")
             with storage.atomically(path) as aside:
                 aside.write_bytes(train_tokenizer(sample, vocab_size).model)
-        tokenizer = Tokenizer(path.read_bytes())
+        tokenizer = SentencePiece(path.read_bytes())
     if tokenizer.vocab_size < vocab_size:
         say(f"The text is too small for {vocab_size:,} pieces: the tokenizer has {tokenizer.vocab_size:,}")
     return tokenizer

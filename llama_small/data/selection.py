@@ -46,6 +46,9 @@ class Selection:
     def for_validation(self) -> list[DataFile]:
         return self._first_of("validation", "test", "train")
 
+    def for_testing(self) -> list[DataFile]:
+        return self._first_of("test", "validation", "train")
+
     def _first_of(self, *splits: str) -> list[DataFile]:
         chosen = next((split for split in splits if self.splits[split]), None)
         for split, files in self.splits.items():

@@ -67,9 +67,7 @@ def find_sources(settings: DataSettings) -> tuple[list[Source], Source | None]:
 
     taken: set[object] = {file.identity for file in validation_files}
     groups = [_training_files(selection, taken) for selection in for_training]
-    for selection in for_training + for_validation:
-        if selection.passed_over:
-            say(f"In {selection.location}, {selection.describe_passed_over()}")
+    _tell_passed_over(for_training + for_validation)
     names = [selection.location for selection in for_training]
     if not settings.data:
         sources = [Source("Python's standard library", standard_library(), settings)]
@@ -84,6 +82,22 @@ def find_sources(settings: DataSettings) -> tuple[list[Source], Source | None]:
         files = f"{len(source.files):,} file{'s' * (len(source.files) > 1)}"
         say(f"Reading {source.name}: {files}, {short(source.size, 'B')}")
     return sources, validation if validation.files else None
+
+
+def source_to_score(settings: DataSettings) -> Source:
+    """The files that a model is scored on or prompted with: of several splits, the test split."""
+    if not settings.data:
+        raise UserError("no data was named.")
+    selections = [select(location) for location in settings.data]
+    files = _distinct([file for selection in selections for file in selection.for_testing()], taken=set())
+    _tell_passed_over(selections)
+    return Source(some([selection.location for selection in selections], 2), files, settings)
+
+
+def _tell_passed_over(selections: list[Selection]) -> None:
+    for selection in selections:
+        if selection.passed_over:
+            say(f"In {selection.location}, {selection.describe_passed_over()}")
 
 
 def _training_files(selection: Selection, taken: set[object]) -> list[DataFile]:

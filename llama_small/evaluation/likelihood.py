@@ -1,15 +1,16 @@
 """Exact scores over every token of a text, a few rows at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 
-from llama_small.data.batches import Batch, rows_at
-from llama_small.data.store import TokenStore
+from llama_small.data.batches import IGNORED, Batch
+from llama_small.data.passes import my_passes
+from llama_small.evaluation.objective import on_device
+from llama_small.hardware import Hardware
 from llama_small.parallel.layout import Layout
 
 
@@ -27,17 +28,37 @@ class Likelihood:
         )
 
 
-def measure_likelihood(
-    score: Callable[[Batch], Tensor], text: TokenStore, seq_len: int, rows_at_once: int, layout: Layout
-) -> Likelihood:
-    """`score` gives a batch's summed loss and its number of right guesses."""
-    targets = len(text.tokens) - 1
-    rows = -(-targets // seq_len)
-    sums = torch.zeros(2, dtype=torch.float64)
-    # Every rank makes the same number of equal passes. Rows past the end are padding.
-    for start in range(0, rows, rows_at_once * layout.data_size):
-        mine = start + layout.data_rank * rows_at_once + np.arange(rows_at_once)
-        sums += layout.world.sum(score(rows_at(text.tokens, mine, seq_len))).cpu()
-    nats, right = sums.tolist()
-    loss = nats / targets
-    return Likelihood(loss, math.exp(min(loss, 700)), nats / math.log(2) / text.text_bytes, right / targets)
+@dataclass(frozen=True)
+class Sums:
+    nats: float
+    right_guesses: float
+    targets: int
+
+    def likelihood(self, text_bytes: int) -> Likelihood:
+        loss, bits = self.nats / self.targets, self.nats / math.log(2)
+        return Likelihood(
+            loss, math.exp(min(loss, 700)), bits / text_bytes, self.right_guesses / self.targets
+        )
+
+
+@torch.no_grad()
+def score_batches(
+    objective: nn.Module,
+    batches: Iterable[Batch],
+    pass_tokens: int,
+    hardware: Hardware,
+    layout: Layout,
+    between_passes: Callable[[], None] = lambda: None,
+) -> Sums:
+    """All ranks call this with the same batches, and get the same sums."""
+    sums, targets, was_training = torch.zeros(2, dtype=torch.float64), 0, objective.training
+    objective.eval()
+    try:
+        for batch in batches:
+            targets += int((batch.targets != IGNORED).sum())
+            for part in my_passes(batch, pass_tokens, layout.data_rank, layout.data_size):
+                between_passes()
+                sums += layout.world.sum(objective(*on_device(part, hardware))).cpu()
+    finally:
+        objective.train(was_training)
+    return Sums(float(sums[0]), float(sums[1]), targets)

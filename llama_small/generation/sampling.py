@@ -1,16 +1,50 @@
-"""From the next position's logits to a piece."""
+"""From the next position's logits, (rows, pieces), to a piece for each row."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from llama_small.config.generation import GenerationSettings
 
+BLOCK = 64
 
-def choose(logits: Tensor, settings: GenerationSettings, generator: torch.Generator) -> int:
-    if settings.temperature == 0:
-        return int(logits.argmax())
-    ranked, pieces = logits.float().cpu().topk(min(settings.top_k or len(logits), len(logits)))
-    probabilities = ((ranked - ranked[0]) / settings.temperature).softmax(-1)
+
+def choose(logits: Tensor, settings: GenerationSettings, draws: Sequence[float]) -> list[int]:
+    """Each row brings its own uniform draw, so that its neighbours play no part."""
+    count = 1 if settings.temperature == 0 else settings.top_k or logits.size(1)
+    ranked, pieces = likeliest(logits, min(count, logits.size(1)))
+    if count == 1:
+        return pieces.flatten().tolist()
+    ranked = ranked.float()
+    totals = ((ranked - ranked[:, :1]) / settings.temperature).exp().cumsum(-1)
     # The piece that takes the total past top_p is kept, so one always is.
-    probabilities[1:][probabilities.cumsum(-1)[:-1] >= settings.top_p] = 0
-    return int(pieces[torch.multinomial(probabilities, 1, generator=generator)])
+    last = torch.searchsorted(totals, totals[:, -1:] * settings.top_p)
+    drawn = torch.searchsorted(totals, totals.gather(1, last) * totals.new_tensor(draws)[:, None])
+    return pieces.gather(1, drawn).flatten().tolist()
+
+
+def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """A faster `topk`: the maxima of blocks are vectorized, and rule most blocks out."""
+
+    def top(values: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            values.max(-1, keepdim=True) if count == 1 else values.topk(count)
+        )  # max takes the first of equals.
+
+    if logits.size(1) < 4 * BLOCK * count:
+        return top(logits)
+    if spare := -logits.size(1) % BLOCK:
+        logits = torch.nn.functional.pad(logits, (0, spare), value=-torch.inf)
+    blocks = logits.unflatten(1, (-1, BLOCK))
+    _, best_blocks = top(blocks.amax(-1))
+    ranked, places = top(blocks.take_along_dim(best_blocks[:, :, None], 1).flatten(1))
+    return ranked, best_blocks.gather(1, places // BLOCK) * BLOCK + places % BLOCK
+
+
+def penalize_(scores: Tensor, histories: Sequence[Sequence[int]], penalty: float) -> Tensor:
+    """Lower the scores of the pieces that each row has seen."""
+    for row, history in zip(scores, histories, strict=True) if penalty != 1 else ():
+        seen = torch.tensor(list(set(history)), device=row.device)
+        row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
+    return scores

@@ -1,11 +1,16 @@
 """The layers of a LLaMA block. Attribute names are those of a Hugging Face checkpoint."""
 
+import math
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llama_small.config.architecture import Architecture
-from llama_small.model.cache import LayerCache
+
+# Queries, keys and values to attention's output, all (batch, heads, time, head_dim).
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 # Up to this length, compiled matrix products beat the library's CPU attention kernel.
 LONGEST_PLAIN_ATTENTION, QUERY_BLOCK = 512, 128
@@ -21,11 +26,19 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
-def rope_table(architecture: Architecture) -> Tensor:
-    """Cosines and sines for `rotate`: (2, position, head_dim / 2)."""
+def rope_frequencies(architecture: Architecture) -> Tensor:
     exponents = torch.arange(0, architecture.head_dim, 2, device="cpu") / architecture.head_dim
-    positions = torch.arange(architecture.seq_len, device="cpu")
-    angles = torch.outer(positions, 1 / architecture.rope_theta**exponents)
+    frequencies: Tensor = 1 / architecture.rope_theta**exponents
+    if scaling := architecture.rope_scaling:
+        turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
+        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+        return torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
+    return frequencies
+
+
+def rope_at(positions: Tensor, frequencies: Tensor) -> Tensor:
+    """(batch or 1, time) to cosines and sines for `rotate`: (2, batch or 1, 1, time, head_dim / 2)."""
+    angles = positions[:, None, :, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()])
 
 
@@ -36,8 +49,8 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Causal attention with grouped queries, which are the whole sequence or its last position."""
+def attend_causally(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention with grouped queries."""
     length, group = q.size(2), q.size(1) // k.size(1)
     is_plain = torch.compiler.is_compiling() and q.is_cpu and length <= LONGEST_PLAIN_ATTENTION
     # Of CUDA's kernels that never hold all the scores, the one for fp32 can't group queries.
@@ -50,7 +63,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             _attend_plainly(q[:, :, end - QUERY_BLOCK : end], k[:, :, :end], v[:, :, :end]) for end in ends
         ]
         return torch.cat(blocks, dim=2)
-    return F.scaled_dot_product_attention(q, k, v, is_causal=length > 1, enable_gqa=group > 1)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=group > 1)
 
 
 def _attend_plainly(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -69,16 +82,13 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(dim, architecture.kv_heads * self.head_dim, bias=False)
         self.o_proj = nn.Linear(dim, dim, bias=False)
 
-    def forward(self, x: Tensor, rope: Tensor, cache: LayerCache | None = None) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor, attend: Attend) -> Tensor:
         # (batch, time, dim) -> (batch, heads, time, head_dim)
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        q, k = rotate(q, rope), rotate(k, rope)
-        if cache is not None:
-            k, v = cache.extend(k, v)
-        return self.o_proj(attend(q, k, v).transpose(1, 2).flatten(2))
+        return self.o_proj(attend(rotate(q, rope), rotate(k, rope), v).transpose(1, 2).flatten(2))
 
 
 class SwiGLU(nn.Module):

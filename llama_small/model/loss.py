@@ -56,9 +56,9 @@ class HeadLoss:
 
     def _with_gradients(
         self, hidden: Tensor, head: Tensor, targets: Tensor, offsets: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        head = head.to(self.dtype)
-        loss, hidden_grad, head_grad = hidden.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(head)
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        head_grad = torch.zeros_like(head, dtype=self.dtype) if head.requires_grad else None
+        head, loss, hidden_grad = head.to(self.dtype), hidden.new_zeros(()), torch.empty_like(hidden)
         for rows, logits in self._chunks(hidden.to(self.dtype), head):
             is_scored, target = targets[rows, None] >= 0, targets[rows, None].clamp(min=0)
             target_logit = logits.gather(1, target).float() + (0 if offsets is None else offsets[target])
@@ -69,7 +69,8 @@ class HeadLoss:
             logits[tokens, target] = ((target_logit - top).exp() - total).to(self.dtype)
             weight = is_scored / total
             torch.mul(logits @ head, weight, out=hidden_grad[rows])
-            head_grad.addmm_(logits.T, (hidden[rows] * weight).to(self.dtype))
+            if head_grad is not None:
+                head_grad.addmm_(logits.T, (hidden[rows] * weight).to(self.dtype))
         return loss, hidden_grad, head_grad
 
     def _chunks(self, hidden: Tensor, head: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -86,7 +87,7 @@ class HeadLoss:
 
 class _PrecomputedGradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Callable[..., tuple[Tensor, Tensor, Tensor]], *inputs: Any) -> Tensor:
+    def forward(ctx: Any, compute: Callable[..., tuple[Tensor, ...]], *inputs: Any) -> Tensor:
         loss, *ctx.gradients = compute(*inputs)
         return loss
 
@@ -94,4 +95,5 @@ class _PrecomputedGradients(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, head_grad = ctx.gradients
         del ctx.gradients  # They are scaled in place, so a second backward pass must fail.
-        return None, hidden_grad.mul_(scale), head_grad.float().mul_(scale), None, None
+        head_grad = None if head_grad is None else head_grad.float().mul_(scale)
+        return None, hidden_grad.mul_(scale), head_grad, None, None

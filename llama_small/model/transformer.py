@@ -8,9 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llama_small.config.architecture import Architecture
-from llama_small.model.cache import LayerCache
 from llama_small.model.dropout import dropout
-from llama_small.model.layers import Attention, RMSNorm, SwiGLU, rope_table
+from llama_small.model.layers import (
+    Attend,
+    Attention,
+    RMSNorm,
+    SwiGLU,
+    attend_causally,
+    rope_at,
+    rope_frequencies,
+)
 
 EMBEDDING, LAST_GAIN, HEAD = "embed_tokens.weight", "norm.weight", "lm_head.weight"
 
@@ -24,17 +31,15 @@ class Block(nn.Module):
         self.mlp = SwiGLU(architecture.dim, architecture.hidden_dim)
         self.dropout_rate = dropout_rate
 
-    def forward(
-        self, x: Tensor, rope: Tensor, cache: LayerCache | None = None, dropout_keys: Tensor | None = None
-    ) -> Tensor:
-        attention_keys, mlp_keys = (None, None) if dropout_keys is None else dropout_keys.unbind(1)
-        attended = self.self_attn(self.input_layernorm(x), rope, cache)
+    def forward(self, x: Tensor, rope: Tensor, attend: Attend, dropout_keys: Tensor | None = None) -> Tensor:
+        attention_keys, mlp_keys = (None, None) if dropout_keys is None else dropout_keys.unbind(-1)
+        attended = self.self_attn(self.input_layernorm(x), rope, attend)
         x = x + dropout(attended, attention_keys, self.dropout_rate)
         return x + dropout(self.mlp(self.post_attention_layernorm(x)), mlp_keys, self.dropout_rate)
 
 
 class Llama(nn.Module):
-    rope: Tensor
+    frequencies: Tensor
 
     def __init__(self, architecture: Architecture, dropout_rate: float = 0.0) -> None:
         """The weights have shapes but no values: see `from_weights`."""
@@ -46,7 +51,7 @@ class Llama(nn.Module):
             self.layers = nn.ModuleList(Block(architecture, dropout_rate) for _ in range(architecture.layers))
             self.norm = RMSNorm(dim, architecture.norm_eps)
             self.lm_head = None if architecture.tie_embeddings else nn.Linear(dim, vocab_size, bias=False)
-        self.register_buffer("rope", rope_table(architecture), persistent=False)
+        self.register_buffer("frequencies", rope_frequencies(architecture), persistent=False)
 
     @classmethod
     def from_weights(
@@ -62,22 +67,28 @@ class Llama(nn.Module):
         return (self.lm_head or self.embed_tokens).weight
 
     def forward(
-        self, tokens: Tensor, caches: Sequence[LayerCache] | None = None, dropout_keys: Tensor | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        attends: Sequence[Attend] | None = None,
+        dropout_keys: Tensor | None = None,
     ) -> Tensor:
-        """(batch, time) ids to the head's input (batch, time, dim). Keys are (batch, layers, 2)."""
-        start = caches[0].length if caches else 0
-        rope = self.rope[:, start : start + tokens.size(1)]
+        """(batch, time) ids to the head's input (batch, time, dim).
+
+        Each row is one text from its start, unless `positions` and each layer's `attends` say otherwise,
+        as a KV cache and packed examples do. Dropout's keys are (..., layers, 2).
+        """
+        if positions is None:
+            positions = torch.arange(tokens.size(1), device=tokens.device)[None]
+        rope = rope_at(positions, self.frequencies)
         x: Tensor = self.embed_tokens(tokens)
         for index, block in enumerate(self.layers):
-            keys = None if dropout_keys is None else dropout_keys[:, index]
-            x = block(x, rope, caches[index] if caches else None, keys)
+            keys = None if dropout_keys is None else dropout_keys[..., index, :]
+            x = block(x, rope, attends[index] if attends else attend_causally, keys)
         return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.head)
-
-    def new_caches(self, batch_size: int) -> list[LayerCache]:
-        return [LayerCache(self.architecture, batch_size, like=self.head) for _ in self.layers]
 
 
 def weight_shapes(architecture: Architecture) -> dict[str, torch.Size]:

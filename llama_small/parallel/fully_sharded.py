@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from llama_small.model.transformer import Llama, weight_shapes
+from llama_small.model.transformer import Llama
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.shards import Shards
 from llama_small.parallel.world import World
@@ -21,7 +21,7 @@ class FullySharded(Layout):
         self._mesh = init_device_mesh(world.device.type, (world.size,))
 
     def place(self, model: Llama) -> None:
-        shapes = weight_shapes(model.architecture)
+        shapes = {name: weight.shape for name, weight in model.named_parameters()}
         self.shards = Shards(dict.fromkeys(shapes, 0), shapes, dist.group.WORLD)
         for block in model.layers:
             fully_shard(block, mesh=self._mesh)

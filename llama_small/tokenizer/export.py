@@ -9,14 +9,15 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers import Tokenizer as FastTokenizer
 
-from llama_small.tokenizer.pieces import SPACE, Tokenizer
+from llama_small.tokenizer.pieces import SPACE
+from llama_small.tokenizer.sentence_piece import SentencePiece
 
 NEVER_MATCHED = -1e4  # a unigram score that keeps a literal "<s>" from matching its piece
 PieceType = ModelProto.SentencePiece.Type
 
 
 @lru_cache(maxsize=1)
-def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: SentencePiece, context: int) -> dict[str, bytes]:
     """File names and their content."""
     proto = ModelProto.FromString(tokenizer.model)
     bos, eos = tokenizer.piece(tokenizer.bos_id), tokenizer.piece(tokenizer.eos_id)

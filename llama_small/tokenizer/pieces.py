@@ -1,70 +1,50 @@
-"""Text to ids and back, with a SentencePiece model."""
+"""Text to ids and back: what the rest of the package asks of a tokenizer."""
 
-import hashlib
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sentencepiece import SentencePieceProcessor
-
-from llama_small.errors import UserError
 
 SPACE = "\u2581"  # how a piece spells a space
 # The text before a cut is encoded again with what follows, so that this gets no leading space.
 CONTEXT_CHARS = 128
-LARGEST_MODEL_BYTES = 256 << 20
+UNJOINED_CONTEXT = "\0"  # No piece joins a NUL to what follows.
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Tokenizer:
-    def __init__(self, model: bytes) -> None:
-        self.model = model
-        self._processor: Any = SentencePieceProcessor(model_proto=model)
-        self.vocab_size: int = self._processor.vocab_size()
-        self.eos_id: int = self._processor.eos_id()
-        # Models such as T5's have no start piece. The end piece then opens a document too.
-        self.bos_id: int = self._processor.bos_id() if self._processor.bos_id() >= 0 else self.eos_id
-        self.fingerprint = hashlib.sha256(model).hexdigest()
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        """Open a model file, or the `tokenizer.model` in a folder."""
-        file = path / "tokenizer.model" if path.is_dir() else path
-        if not file.is_file():
-            raise UserError(f"no tokenizer at {file}.")
-        try:
-            if not 0 < file.stat().st_size <= LARGEST_MODEL_BYTES:
-                raise RuntimeError("no model has this size")
-            tokenizer = cls(file.read_bytes())
-        except (RuntimeError, ValueError):
-            raise UserError(
-                f"{file} is not a SentencePiece model. `llama-small tokenizer` trains one."
-            ) from None
-        if tokenizer.eos_id < 0:
-            raise UserError(f"{file} has no end-of-text piece, which documents need to end with.")
-        return tokenizer
+class Tokenizer(ABC):
+    vocab_size: int
+    bos_id: int
+    eos_id: int
+    opening: list[int]  # what a document starts with: the start piece, or for some models nothing
+    stop_ids: frozenset[int]  # pieces that end a document or a turn
+    fingerprint: str
 
     def encode(self, text: str) -> list[int]:
         """Ids of `text`, without start and end pieces. A literal "<s>" stays text."""
-        return list(self._processor.encode(text))
+        return list(self.encode_batch([text])[0].tolist())
 
+    @abstractmethod
     def encode_batch(self, texts: list[str]) -> list[NDArray[np.int32]]:
         """Like `encode`, on all cores."""
-        return list(self._processor.encode(texts, return_type="numpy", num_threads=usable_cores()))
 
+    @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._processor.decode(list(ids)))
+        """Special pieces, and ids past the vocabulary, have no text."""
 
-    def piece(self, piece_id: int) -> str:
-        return str(self._processor.id_to_piece(piece_id))
+    @abstractmethod
+    def piece(self, piece_id: int) -> str: ...
+
+    @abstractmethod
+    def files(self, context: int) -> dict[str, bytes]:
+        """The tokenizer's files in a model folder, by name."""
 
     def last_boundary(self, text: str) -> int | None:
         """A position near the end of `text` that no piece can span, whatever text follows."""
@@ -86,5 +66,6 @@ class Tokenizer:
 
     @cached_property
     def _joined_pairs(self) -> set[str]:
-        pieces = map(self.piece, range(self.vocab_size))
+        # Decoded too, since a byte-level piece spells text beyond ASCII in an alphabet of its own.
+        pieces = [text for i in range(self.vocab_size) for text in (self.piece(i), self.decode([i]))]
         return {piece[start : start + 2] for piece in pieces for start in range(len(piece) - 1)}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from sentencepiece import SentencePieceTrainer
 
-from llama_small.tokenizer.pieces import Tokenizer
+from llama_small.tokenizer.sentence_piece import SentencePiece
 
 DEFAULT_VOCAB_SIZE = 4096
 RESERVED_PIECES = 259  # <unk>, <s>, </s> and the 256 bytes
@@ -18,7 +18,7 @@ def sample_bytes(vocab_size: int) -> int:
     return min(max(2 << 20, 512 * vocab_size), 64 << 20)
 
 
-def train_tokenizer(passages: Sequence[str], vocab_size: int) -> Tokenizer:
+def train_tokenizer(passages: Sequence[str], vocab_size: int) -> SentencePiece:
     """A model of `vocab_size` pieces, or fewer if the text has no more to offer."""
     model = io.BytesIO()
     SentencePieceTrainer.train(
@@ -39,7 +39,7 @@ def train_tokenizer(passages: Sequence[str], vocab_size: int) -> Tokenizer:
         num_threads=4,
         minloglevel=2,
     )
-    return Tokenizer(model.getvalue())
+    return SentencePiece(model.getvalue())
 
 
 def _without_rare_characters(passages: Sequence[str], room: int) -> Iterator[str]:

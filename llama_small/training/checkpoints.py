@@ -1,6 +1,5 @@
-"""A checkpoint is a model folder, the optimizer's tensors and `state.json`. All tensors are whole."""
+"""A checkpoint is a model's or an adapter's folder, the optimizer's tensors and `state.json`."""
 
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,15 @@ from torch import Tensor
 
 from llama_small import storage
 from llama_small.errors import UserError
-from llama_small.model.folder import WEIGHTS_FILE, stored_name, write_tensors
+from llama_small.hub import ADAPTER_FILE, WEIGHTS_FILE
+from llama_small.model.folder import stored_name, write_tensors
 from llama_small.training.trainer import Trainer
 
 OPTIMIZER_FILE, STATE_FILE = "optimizer.safetensors", "state.json"
 
 
 def whole_weights(trainer: Trainer) -> dict[str, Tensor]:
-    """All ranks must call this together. Only the first gets the tensors."""
+    """Those that are trained. All ranks must call this together, and only the first gets the tensors."""
     return _gathered(trainer, ((name, name, part) for name, part in trainer.weights.items()))
 
 
@@ -29,7 +29,7 @@ def whole_optimizer_state(trainer: Trainer) -> dict[str, Tensor]:
 def complete_checkpoint(folder: Path, optimizer_state: dict[str, Tensor], state: dict[str, Any]) -> None:
     """Turn a model folder into a checkpoint."""
     write_tensors(folder / OPTIMIZER_FILE, optimizer_state)
-    checksums = {name: _checksum(folder / name) for name in (WEIGHTS_FILE, OPTIMIZER_FILE)}
+    checksums = {path.name: storage.checksum(path) for path in sorted(folder.glob("*.safetensors"))}
     storage.write_json(folder / STATE_FILE, {**state, "crc32": checksums})
 
 
@@ -37,7 +37,7 @@ def read_state(folder: Path) -> dict[str, Any] | None:
     """The checkpoint's counters, or None if it is damaged."""
     try:
         state = storage.read_json(folder / STATE_FILE)
-        is_whole = all(_checksum(folder / name) == crc for name, crc in state.pop("crc32").items())
+        is_whole = all(storage.checksum(folder / name) == crc for name, crc in state.pop("crc32").items())
     except storage.NewerFormatError:
         raise
     except (UserError, FileNotFoundError, KeyError):
@@ -49,8 +49,9 @@ def read_state(folder: Path) -> dict[str, Any] | None:
 def restore(trainer: Trainer, folder: Path, step: int) -> None:
     if not folder.is_dir():
         raise UserError(f"{folder} is not visible from this machine. All nodes must share the run folder.")
-    weights = ((stored_name(name), name, part) for name, part in trainer.weights.items())
-    for file_name, parts in [(WEIGHTS_FILE, weights), (OPTIMIZER_FILE, _optimizer_parts(trainer))]:
+    weights_file = ADAPTER_FILE if trainer.plan.lora else WEIGHTS_FILE
+    weights = ((stored_name(name, weights_file), name, part) for name, part in trainer.weights.items())
+    for file_name, parts in [(weights_file, weights), (OPTIMIZER_FILE, _optimizer_parts(trainer))]:
         with safe_open(folder / file_name, "pt") as file:
             for key, name, part in parts:
                 part.copy_(trainer.layout.shards.part(name, file.get_tensor(key)))
@@ -72,11 +73,3 @@ def _gathered(trainer: Trainer, parts: Iterator[tuple[str, str, Tensor]]) -> dic
             # A model that was split to fit on its GPUs is put together in the host's memory.
             gathered[key] = whole.cpu().contiguous() if shards.split_dims else whole
     return gathered
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum

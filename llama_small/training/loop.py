@@ -1,23 +1,23 @@
 """The training loop."""
 
-from llama_small.data.batches import TrainingBatches
+from llama_small.data.batches import Batches
+from llama_small.hardware import CompileError
 from llama_small.training.cadence import Cadence
-from llama_small.training.hardware import CompileError
 from llama_small.training.run import Run
 from llama_small.training.signals import StoppedError, StopRequests
 from llama_small.training.trainer import Trainer
 
 
-def fit(trainer: Trainer, batches: TrainingBatches, cadence: Cadence, run: Run) -> None:
+def fit(trainer: Trainer, batches: Batches, cadence: Cadence, run: Run) -> None:
     """Train from `trainer.step` to the end. A stop request saves the last whole step, then raises."""
     schedule = trainer.plan.schedule
     with StopRequests(trainer.layout.world) as stop:
         trainer.between_passes = stop.check
         try:
-            if cadence.validates(trainer.step):  # The last attempt may have been stopped in the middle.
+            if cadence.validates(trainer.step):  # Trained first weights, or a validation that was stopped.
                 run.validate()
             for step in range(trainer.step, trainer.plan.steps):
-                run.record(trainer.train_step(batches.at(step), lr_scale=schedule(step)))
+                run.record(trainer.train_step(batches(step), lr_scale=schedule(step)))
                 if cadence.logs(trainer.step):
                     run.log()
                 if cadence.validates(trainer.step):

@@ -9,11 +9,11 @@ from llama_small.config.plan import Plan
 from llama_small.config.settings import ExecutionSettings
 from llama_small.console import short
 from llama_small.errors import UserError
+from llama_small.hardware import Hardware
 from llama_small.model.layers import LONGEST_PLAIN_ATTENTION
 from llama_small.model.loss import CHUNK_LOGITS
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import local_size
-from llama_small.training.hardware import Hardware
 
 # More tokens in a pass than these gain no speed. On a CPU they only push activations out of its cache.
 CPU_TOKENS_PER_THREAD, CPU_TOKENS, GPU_TOKENS = 256, 2048, 1 << 16
@@ -26,17 +26,19 @@ def memory_needed(
 ) -> float:
     """Bytes on one rank, with `rows` in a pass."""
     model, width, split = plan.architecture, hardware.dtype.itemsize, settings.tensor_parallel
-    # Weight, gradient and the optimizer's one or two moments, all fp32.
-    state = model.parameters * (12 if plan.recipe == "fast" else 16) / (ranks if settings.fsdp else split)
+    # Weight, gradient and the optimizer's one or two moments, all fp32; or a frozen weight and its merge.
+    per_weight = width + 4 if plan.lora else 12 if plan.recipe == "fast" else 16
+    state = model.parameters * per_weight / (ranks if settings.fsdp else split)
+    tokens = max(rows * plan.row_tokens, model.seq_len)
     live_blocks = 2 if settings.recompute else model.layers + 1
-    casts = live_blocks * model.block_weights * 2 / split if width == 2 else 0
+    casts = live_blocks * model.block_weights * 2 / split if width == 2 and not plan.lora else 0
     per_token = 8 * model.dim + width * (2 * model.dim + (5 * model.dim + 3 * model.hidden_dim) / split)
     if hardware.device.type == "mps" or (
         hardware.device.type == "cpu" and model.seq_len <= LONGEST_PLAIN_ATTENTION
     ):
         per_token += 3 * width * model.heads * model.seq_len / split
-    activations = rows * model.seq_len * (live_blocks * per_token + 4 * model.dim * model.layers)
-    logits = min(CHUNK_LOGITS[hardware.device.type], rows * model.seq_len * model.vocab_size)
+    activations = tokens * (live_blocks * per_token + 4 * model.dim * model.layers)
+    logits = min(CHUNK_LOGITS[hardware.device.type], tokens * model.vocab_size)
     head = 8 * model.vocab_size * model.dim + logits * (width if hardware.compiles else width + 12)
     return LIBRARY_BYTES + state + casts + activations * (1 if hardware.compiles else 1.6) + head
 
@@ -53,7 +55,7 @@ def choose_micro_batch(plan: Plan, settings: ExecutionSettings, hardware: Hardwa
         return memory_needed(plan, settings, hardware, layout.world.size, rows)
 
     my_rows = math.ceil(plan.batch_size / layout.data_size)
-    most = min(my_rows, settings.micro_batch_size or max(1, tokens // plan.architecture.seq_len))
+    most = min(my_rows, settings.micro_batch_size or max(1, int(tokens / plan.row_tokens)))
     while not settings.micro_batch_size and most > 1 and needed(most) > USABLE_SHARE * memory:
         most = most * 3 // 4
     # The estimate is rough, so a size that the user chose gets the benefit of the doubt.

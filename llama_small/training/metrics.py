@@ -1,4 +1,4 @@
-"""metrics.jsonl, and the same numbers in TensorBoard."""
+"""metrics.jsonl, and the same numbers in TensorBoard and, on request, Weights & Biases."""
 
 import json
 import textwrap
@@ -7,30 +7,39 @@ from pathlib import Path
 from typing import Any
 
 from llama_small import storage
+from llama_small.data.cache import fingerprint
+from llama_small.errors import UserError
 
 NOT_CURVES = ("step", "tokens", "time", "seconds", "loss_is_estimate")
 
 
 class Metrics:
-    def __init__(self, run_folder: Path, step: int) -> None:
+    def __init__(self, run_folder: Path, step: int, wandb_project: str | None = None) -> None:
         """Goes on from `step`. Later events came from work that was lost and will be done again."""
         from torch.utils.tensorboard import SummaryWriter  # Slow to import, and only one rank needs it.
 
         self._path = run_folder / "metrics.jsonl"
-        self.events = [event for event in read_events(self._path) if event["step"] <= step]
+        self.events = [event for event in read_events(self._path) if step and event["step"] <= step]
         with storage.atomically(self._path) as aside:
             aside.write_text("".join(json.dumps(event) + "\n" for event in self.events))
-        self._board: Any = SummaryWriter(str(run_folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
+        self._board: Any = SummaryWriter(
+            str(run_folder / "tensorboard"), purge_step=step + bool(step), flush_secs=10
+        )
+        self._wandb = _start_wandb(wandb_project, run_folder) if wandb_project else None
 
     def record(self, **event: Any) -> None:
         event["time"] = round(time.time(), 3)
         self.events.append(event)
         with self._path.open("a") as file:
             file.write(json.dumps(event) + "\n")
+        curves = {}
         for name in event.keys() - NOT_CURVES:
             tag = f"validation/{name[4:]}" if name.startswith("val_") else f"train/{name}"
-            is_estimate = name == "loss" and event["loss_is_estimate"]
-            self._board.add_scalar(tag + "_estimate" * is_estimate, event[name], event["step"])
+            curves[tag + "_estimate" * (name == "loss" and event["loss_is_estimate"])] = event[name]
+        for tag, value in curves.items():
+            self._board.add_scalar(tag, value, event["step"])
+        if self._wandb:
+            self._wandb.log(curves | {"step": event["step"]})
 
     def record_sample(self, text: str, step: int) -> None:
         # TensorBoard renders Markdown. In an indented block, the model's words stay text.
@@ -39,6 +48,29 @@ class Metrics:
 
     def close(self) -> None:
         self._board.close()
+        if self._wandb:
+            self._wandb.finish()
+
+
+def _start_wandb(project: str, run_folder: Path) -> Any:
+    """It is sent the curves and the settings, but no text of the corpus or the model."""
+    import wandb
+
+    config = storage.read_json(run_folder / "config.json")
+    try:
+        run = wandb.init(
+            project=project,
+            name=run_folder.resolve().name,
+            id=fingerprint(config),
+            resume="allow",
+            dir=run_folder,
+            config=config["settings"],
+            settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True),
+        )
+    except wandb.errors.Error as error:
+        raise UserError(f"--wandb: {error}") from None
+    run.define_metric("*", step_metric="step")  # Its own counter can't go back after a kill.
+    return run
 
 
 def read_events(path: Path) -> list[dict[str, Any]]:

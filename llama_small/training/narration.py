@@ -7,25 +7,22 @@ from statistics import fmean
 from typing import Any
 
 from llama_small.config.plan import Plan
-from llama_small.config.settings import ExecutionSettings
 from llama_small.console import duration, printable, short
-from llama_small.data.corpus import Corpus
-from llama_small.training.hardware import Hardware
+from llama_small.data.dataset import Dataset
+from llama_small.hardware import Hardware
+from llama_small.training.experiment import Experiment
 from llama_small.training.metrics import read_events
 
 NOTICEABLE_LOSS = 0.01
 
 
-def describe_plan(
-    plan: Plan,
-    corpus: Corpus,
-    hardware: Hardware,
-    execution: ExecutionSettings,
-    ranks: int,
-    rows: int,
-    out: Path,
-) -> str:
-    model, chunk = plan.architecture, corpus.validation_chunk
+def describe_plan(experiment: Experiment, hardware: Hardware, ranks: int, rows: int, out: Path) -> str:
+    plan, data, model, execution = (
+        experiment.plan,
+        experiment.data,
+        experiment.architecture,
+        experiment.settings.execution,
+    )
     loss = (
         f"softmax sampled over {plan.scored_pieces(0):,} pieces" if plan.loss == "sampled" else "exact loss"
     )
@@ -36,20 +33,12 @@ def describe_plan(
         )
     lines = [
         f"model     {short(model.parameters)} parameters: {model.layers} layers, width {model.dim}, "
-        f"context {model.seq_len}, {model.vocab_size:,} pieces",
-        f"data      {short(corpus.tokens)} tokens; validation on {short(len(corpus.validation.tokens))}"
-        f"{', held out' * chunk.is_held_out}",
-    ]
-    if len(corpus.sources) > 1:
-        for source, store in zip(corpus.sources, corpus.training, strict=True):
-            repeats = source.share * plan.tokens / len(store.tokens)
-            lines.append(
-                f"          {source.share:.0%} from {source.name}, which is read {repeats:.2f} times"
-            )
-    lines += [
+        f"context {model.context}, {model.vocab_size:,} pieces",
+        *_describe_start(experiment),
+        "data      " + "\n          ".join(data.describe(plan)),
         f"length    {plan.steps:,} steps of {plan.batch_size} rows: {short(plan.tokens)} tokens, "
-        f"{plan.tokens / corpus.tokens:.2f} epochs",
-        f"recipe    {plan.recipe}: rate {plan.lr:g}, {plan.scheduler}, "
+        f"{plan.tokens / data.size.tokens:.2f} epochs",
+        f"recipe    {'AdamW' if experiment.base else plan.recipe}: rate {plan.lr:g}, {plan.scheduler}, "
         f"{plan.warmup_steps:,} warmup steps, {loss}",
         f"device    {hardware}, {rows} rows a pass" + f"; {ranks} processes, {layout}" * (ranks > 1),
         f"folder    {out}",
@@ -57,7 +46,24 @@ def describe_plan(
     return "\n".join(lines)
 
 
-def describe_result(summary: dict[str, Any], plan: Plan, corpus: Corpus, out: Path) -> str:
+def _describe_start(experiment: Experiment) -> list[str]:
+    base, lora, seq_len = experiment.base, experiment.plan.lora, experiment.architecture.seq_len
+    if not base:
+        return []
+    lines = [
+        f"from      {base.name}"
+        + (f", with LoRA of rank {lora.rank} on {' '.join(lora.targets)}" if lora else "")
+    ]
+    if seq_len > base.architecture.context:
+        lines.append(
+            f"          Rows of up to {seq_len:,} tokens pass the {base.architecture.context:,} that it was "
+            "trained on: it has to learn the later positions too."
+        )
+    return lines
+
+
+def describe_result(summary: dict[str, Any], experiment: Experiment, out: Path) -> str:
+    plan, start = experiment.plan, summary.get("first_val_loss")
     folder, config = shlex.quote(str(out)), shlex.quote(str(out / "config.json"))
     overfits = summary["final_val_loss"] > summary["best_val_loss"] + NOTICEABLE_LOSS
     change = "--dropout 0.1" if overfits and plan.dropout < 0.1 else f"--max-tokens {3 * plan.tokens}"
@@ -68,6 +74,9 @@ def describe_result(summary: dict[str, Any], plan: Plan, corpus: Corpus, out: Pa
         if overfits
         else _trend(read_events(out / "metrics.jsonl"), plan)
     )
+    if start is not None:
+        verdict = "That is no better than" if summary["best_val_loss"] >= start else "That is down from"
+        trend = f"{verdict} the {start:.4f} before training. {trend}"
     return f"""
 Sample from the last step:
 
@@ -79,9 +88,9 @@ Best validation loss {summary["best_val_loss"]:.4f} at step {summary["best_step"
 {trend}
 
 Next:
-    llama-small generate {folder} --prompt {shlex.quote(_first_words(corpus))}
+    llama-small generate {folder} --prompt {shlex.quote(_first_words(experiment.data))}
     tensorboard --logdir {folder}
-    torchrun -m llama_small.train --config {config} {change}"""
+    torchrun -m {experiment.settings.entry_point} --config {config} {change}"""
 
 
 def _trend(events: list[dict[str, Any]], plan: Plan) -> str:
@@ -98,6 +107,8 @@ def _trend(events: list[dict[str, Any]], plan: Plan) -> str:
     return "The run was too short to say whether the loss was still falling."
 
 
-def _first_words(corpus: Corpus) -> str:
-    opening = corpus.tokenizer.decode(corpus.sample_prompt)
+def _first_words(data: Dataset) -> str:
+    if data.size.examples:
+        return "Your prompt"
+    opening = data.tokenizer.decode(data.sample_prompt)
     return printable(" ".join(opening.split()[:3])).lstrip("-") or "The"

@@ -26,10 +26,8 @@ def make_optimizers(
     gains = {name: weight for name, weight in weights.items() if weight.ndim == 1}
     matrices = {name: weight for name, weight in weights.items() if weight.ndim == 2}
     if plan.recipe == "llama":
-        return [
-            AdamW(matrices, plan.lr, plan.beta1, plan.beta2, plan.weight_decay),
-            AdamW(gains, plan.lr, plan.beta1, plan.beta2, weight_decay=0.0),
-        ]
+        decays = [(matrices, plan.weight_decay), (gains, 0.0)]
+        return [AdamW(group, plan.lr, plan.beta1, plan.beta2, decay) for group, decay in decays if group]
     # The default --lr falls with the root of the width. So the head's rate falls with the width, as
     # its fan-in asks, and the others stay as they are.
     wider = math.sqrt(plan.architecture.dim / TUNED_DIM)

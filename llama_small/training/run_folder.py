@@ -1,6 +1,5 @@
 """The folder of one experiment. Only the first rank touches it, and only while it holds the lock."""
 
-import dataclasses
 import math
 import tempfile
 from importlib.metadata import version
@@ -12,27 +11,31 @@ from torch import Tensor
 
 from llama_small import storage
 from llama_small.config.fields import flag_name
-from llama_small.config.plan import Plan
 from llama_small.config.saved import describe_settings
-from llama_small.config.settings import Settings
 from llama_small.console import say
-from llama_small.data.cache import fingerprint
-from llama_small.data.corpus import Corpus
 from llama_small.data.selection import RUN_FOLDER_MARK
 from llama_small.errors import UserError
-from llama_small.model.folder import WEIGHTS_FILE, checkpoints_of, read_record, write_model, write_weights
+from llama_small.hub import WEIGHTS_FILE, checkpoints_of
+from llama_small.model.folder import write_model, write_weights
+from llama_small.model.stored import read_record
 from llama_small.training.checkpoints import complete_checkpoint, read_state
+from llama_small.training.experiment import Experiment
+from llama_small.training.model_card import model_card
 
 CONTENT_NAMES = {
     "data": "the training tokens",
     "tokenizer": "the tokenizer",
     "validation": "the validation text",
+    "base": "the model to start from",
 }
+DIVERGENCE_FILE = "diverged.json"
 
 
-def default_folder(settings: Settings, plan: Plan, corpus: Corpus) -> Path:
-    identity = fingerprint(dataclasses.asdict(plan), corpus.fingerprints)
-    return Path("runs", f"{settings.model.preset}-{plan.recipe}-{plan.scheduler}-{identity[:8]}")
+def default_folder(experiment: Experiment) -> Path:
+    plan, settings = experiment.plan, experiment.settings
+    kind = "lora" if plan.lora else "finetune" if settings.tuning else "continued"
+    name = kind if settings.base else f"{settings.model.preset}-{plan.recipe}"
+    return Path("runs", f"{name}-{plan.scheduler}-{experiment.identity}")
 
 
 def check_usable(path: Path) -> None:
@@ -46,11 +49,11 @@ def check_usable(path: Path) -> None:
 
 
 class RunFolder:
-    def __init__(self, path: Path, plan: Plan, corpus: Corpus, keep: int) -> None:
-        self.path, self._plan, self._corpus, self._keep = path, plan, corpus, keep
+    def __init__(self, path: Path, experiment: Experiment) -> None:
+        self.path, self._experiment, self._plan = path, experiment, experiment.plan
         self._lock = filelock.FileLock(path / RUN_FOLDER_MARK)
 
-    def claim(self, settings: Settings, execution: dict[str, Any]) -> dict[str, Any] | None:
+    def claim(self, execution: dict[str, Any]) -> dict[str, Any] | None:
         """Take the folder for this experiment. Returns its summary if it is already finished."""
         check_usable(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
@@ -60,8 +63,8 @@ class RunFolder:
             raise UserError(
                 f"another process is training in {self.path}. Stop it, or pass another --out."
             ) from None
-        config = describe_settings(settings, self._plan) | {
-            "fingerprints": self._corpus.fingerprints,
+        config = describe_settings(self._experiment.settings, self._plan) | {
+            "fingerprints": self._experiment.fingerprints,
             "execution": execution,
             "versions": {name: version(name) for name in ("llama_small", "torch", "sentencepiece", "numpy")},
         }
@@ -71,11 +74,15 @@ class RunFolder:
             storage.write_json(self.path / "config.json", config)
         for folder in (self.path, self.path / "best", self.path / "checkpoints"):
             storage.remove_partial_writes(folder)
+        (self.path / DIVERGENCE_FILE).unlink(missing_ok=True)
         summary = self.path / "summary.json"
         return storage.read_json(summary) if summary.exists() else None
 
     def release(self) -> None:
         self._lock.release()
+
+    def note_divergence(self, step: int, message: str) -> None:
+        storage.write_json(self.path / DIVERGENCE_FILE, {"step": step, "message": message})
 
     def latest_checkpoint(self) -> tuple[Path, dict[str, Any]] | None:
         for folder in checkpoints_of(self.path):
@@ -89,26 +96,32 @@ class RunFolder:
     def best(self) -> dict[str, Any]:
         """The step and validation loss of `best/`."""
         has_best = (self.path / "best").exists()
-        return read_record(self.path / "best") if has_best else {"step": 0, "val_loss": math.inf}
+        return (
+            read_record(self.path / "best" / WEIGHTS_FILE) if has_best else {"step": 0, "val_loss": math.inf}
+        )
 
-    def keep_if_best(self, weights: dict[str, Tensor], step: int, val_loss: float) -> None:
-        if val_loss >= self.best()["val_loss"]:
+    def keep_if_best(self, weights: dict[str, Tensor], step: int, scores: dict[str, float]) -> None:
+        # The same step comes again after a kill, which may have come before the card was written.
+        if (scores["loss"], step) > (self.best()["val_loss"], self.best()["step"]):
             return
-        best, record = self.path / "best", {"step": step, "val_loss": val_loss}
-        if best.exists():  # A folder can't be renamed over another, and its other files never change.
+        best, record = self.path / "best", {"step": step, "val_loss": scores["loss"]}
+        if best.exists():  # A folder can't be renamed over another, and the model's other files never change.
             with storage.atomically(best / WEIGHTS_FILE) as aside:
                 write_weights(aside, weights, record)
         else:
             with storage.atomically(best) as aside:
                 self._write_model(aside, weights, record)
+        with storage.atomically(best / "README.md") as aside:
+            aside.write_text(model_card(self._experiment, step, scores), encoding="utf-8")
 
     def save_checkpoint(
         self, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor], state: dict[str, Any]
     ) -> None:
         with storage.atomically(self.path / "checkpoints" / f"step-{state['step']}") as aside:
-            self._write_model(aside, weights, {"step": state["step"]})
+            base = {"base": self._experiment.fingerprints["base"]} if self._plan.lora else {}
+            self._write_model(aside, weights, {"step": state["step"], **base}, self._experiment.adapter)
             complete_checkpoint(aside, optimizer_state, state)
-        for old in checkpoints_of(self.path)[self._keep :]:
+        for old in checkpoints_of(self.path)[self._experiment.settings.run.keep :]:
             storage.remove(old)
 
     def finish(self, weights: dict[str, Tensor], summary: dict[str, Any]) -> None:
@@ -120,17 +133,20 @@ class RunFolder:
             )
         storage.write_json(self.path / "summary.json", summary)
 
-    def _write_model(self, folder: Path, weights: dict[str, Tensor], record: dict[str, Any]) -> None:
-        write_model(folder, self._plan.architecture, self._corpus.tokenizer, weights, record)
+    def _write_model(
+        self, folder: Path, weights: dict[str, Tensor], record: dict[str, Any], adapter: Any = None
+    ) -> None:
+        write_model(
+            folder, self._plan.architecture, self._experiment.data.tokenizer, weights, record, adapter
+        )
 
     def _refuse_another_experiment(self, saved: dict[str, Any]) -> None:
+        mine, values = self._experiment.fingerprints, {"lora": None} | self._plan.as_settings()
         differences = [
-            CONTENT_NAMES[name]
-            for name, value in self._corpus.fingerprints.items()
-            if saved["fingerprints"][name] != value
+            label for n, label in CONTENT_NAMES.items() if saved["fingerprints"].get(n) != mine.get(n)
         ]
-        for name, value in self._plan.as_settings().items():
-            if (before := saved["settings"][name]) != value:
+        for name, value in values.items():
+            if ((before := saved["settings"].get(name)) or None) != (value or None):
                 label = {"max_steps": "steps", "warmup": "warmup steps"}.get(name, flag_name(name))
                 differences.append(f"{label} ({before} there, {value} here)")
         if differences:

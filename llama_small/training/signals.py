@@ -15,6 +15,10 @@ class StoppedError(UserError):
         super().__init__(signal_number)
         self.label, self.exit_code = "stopped", 128 + signal_number
 
+    def at(self, place: str) -> Self:
+        self.args = (f"{place}. The same command goes on from there.",)
+        return self
+
 
 class StopRequests:
     def __init__(self, world: World) -> None:

@@ -9,35 +9,23 @@ import pytest
 from torch.distributed.run import get_args_parser
 
 from llama_small.__main__ import COMMANDS, dispatch
-from llama_small.commands.running import run_command
-from llama_small.train import make_parser
+from llama_small.commands.training import training_parser
 from tests.support import ROOT, flags, make_documents, run, write_jsonl
 
 
-@pytest.fixture
-def command(capsys):
-    def call(*arguments):
-        code = run_command(dispatch, [str(argument) for argument in arguments])
-        return code, *capsys.readouterr()
-
-    return call
+@pytest.mark.parametrize("tunes", [False, True])
+def test_torchrun_passes_every_flag_on(tunes):
+    for flag in training_parser("", tunes)._option_string_actions:
+        assert get_args_parser().parse_args(["-m", "ours", flag, "1"]).training_script_args == [flag, "1"]
 
 
-def test_torchrun_passes_every_flag_on():
-    for flag in make_parser()._option_string_actions:
-        assert get_args_parser().parse_args(["-m", "llama_small.train", flag, "1"]).training_script_args == [
-            flag,
-            "1",
-        ]
-
-
-def test_the_manual_lists_every_flag():
+@pytest.mark.parametrize("name", [*COMMANDS, "ablate finetune"])
+def test_the_manual_lists_every_flag(name, capsys):
+    with pytest.raises(SystemExit):
+        dispatch([*name.split(), "--help"])
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    ours = {
-        flag
-        for flag in make_parser()._option_string_actions
-        if not flag.startswith(("--no-", "-h", "--help"))
-    }
+    ours = set(re.findall(r"^  (--[a-z0-9-]+)", capsys.readouterr().out, re.MULTILINE))
+    assert ours
     assert ours - set(re.findall(r"--[a-z0-9-]+", manual)) == set()
 
 

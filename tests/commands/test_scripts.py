@@ -1,11 +1,10 @@
 import os
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
-from llama_small.tokenizer.pieces import Tokenizer
-from tests.support import ROOT, events, final_bytes, flags, run, wait_for_step
+from llama_small.tokenizer.loading import load_tokenizer
+from tests.support import ROOT, environment, events, final_bytes, flags, run, wait_for_step
 
 # One node's worth of Slurm. srun notes its process, as a job step does.
 STAND_INS = {
@@ -13,11 +12,6 @@ STAND_INS = {
     "srun": 'echo $$ >step.pid; shift; exec "${@/--nproc-per-node=auto/--local-addr=127.0.0.1}"',
     "scancel": 'kill -s "${1#--signal=}" "$(cat step.pid)"',
 }
-
-
-def environment(**values):
-    path = os.pathsep.join([str(Path.cwd()), str(Path(sys.executable).parent), os.environ["PATH"]])
-    return os.environ | {"PATH": path} | values
 
 
 def test_the_slurm_script_saves_and_requeues_before_its_time_limit(small):
@@ -37,4 +31,4 @@ def test_the_slurm_script_saves_and_requeues_before_its_time_limit(small):
 def test_the_tokenizer_script_trains_a_model(corpus_file):
     arguments = flags({"data": corpus_file, "vocab_size": 333, "cache_dir": "cache", "out": "mine.model"})
     subprocess.run([ROOT / "tokenizer/train.sh", *arguments], env=environment(), check=True)
-    assert Tokenizer.load(Path("mine.model")).vocab_size == 333
+    assert load_tokenizer(Path("mine.model")).vocab_size == 333

@@ -4,15 +4,17 @@ from pathlib import Path
 
 import pytest
 
-from llama_small.config.plan import make_plan, token_budget
+from llama_small.config.plan import Size, make_architecture, make_plan, token_budget
 from llama_small.config.saved import describe_settings, settings_from_config
 from llama_small.config.schedules import SCHEDULERS, Schedule
-from llama_small.config.settings import RunSettings, Settings
+from llama_small.config.settings import Settings
 from llama_small.training.cadence import Cadence
 
 
 def plan(corpus_tokens=10**7, vocab_size=32000, **values):
-    return make_plan(Settings.of(**values), vocab_size, corpus_tokens)
+    return make_plan(
+        settings := Settings.of(**values), make_architecture(settings.model, vocab_size), Size(corpus_tokens)
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,7 @@ def test_a_repeat_reads_as_much_of_a_huge_corpus_as_the_run_and_prepare_did():
         Path("config.json").write_text(json.dumps(describe_settings(settings, plan(**length))))
         repeat = settings_from_config(Path("config.json"), {})
         assert token_budget(settings, plan(**length)) == token_budget(repeat, plan(**length)) == budget
-        assert make_plan(repeat, 32000, 10**7) == plan(**length)
+        assert make_plan(repeat, make_architecture(repeat.model, 32000), Size(10**7)) == plan(**length)
         assert (repeat.execution.device, repeat.execution.tensor_parallel) == ("auto", 1)
 
 
@@ -99,7 +101,9 @@ def test_resolved_settings_give_the_same_plan(values):
 
 def test_default_validations_ignore_the_length_thin_out_and_cost_under_a_tenth():
     def validated(steps):
-        cadence = Cadence.of(plan(recipe="llama", max_steps=steps), RunSettings(), validation_tokens=130_000)
+        cadence = Cadence.of(
+            plan(recipe="llama", max_steps=steps), Settings.of(), 10**7, validation_tokens=130_000
+        )
         return [step for step in range(steps + 1) if cadence.validates(step)]
 
     short, long = validated(1001), validated(100_000)
@@ -107,3 +111,19 @@ def test_default_validations_ignore_the_length_thin_out_and_cost_under_a_tenth()
     assert short[:-1] == long[: len(short) - 1]
     assert 0.1 * long[0] * 128 * 128 >= 130_000 / 3
     assert long[-2] - long[-3] >= 32 * long[0]
+
+
+def test_gaps_in_epochs_fall_on_the_step_that_completes_each():
+    values = {
+        "epochs": 3,
+        "batch_size": 4,
+        "eval_every": "1ep",
+        "save_every": "1.5 epochs",
+        "log_every": "0.5ep",
+    }
+    cadence = Cadence.of(plan(10 * 128 + 1, **values), Settings.of(**values), 10 * 128 + 1, 100)
+    due = [
+        [step for step in range(1, 9) if asks(step)]
+        for asks in (cadence.validates, cadence.saves, cadence.logs)
+    ]
+    assert due == [[3, 5, 8], [4, 8], [1, 2, 3, 4, 5, 7, 8]]

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_small.data.batches import IGNORED, TrainingBatches, rows_at
+from llama_small.data.batches import IGNORED, rows_at, text_batches
 from llama_small.data.shuffle import keyed, permute
 
 seeds = st.integers(0, 2**53 - 1)
@@ -29,8 +29,10 @@ def test_a_huge_corpus_is_shuffled_throughout():
 
 @given(rows=st.integers(1, 40), seq_len=st.integers(1, 9), batch_size=st.integers(1, 50), seed=seeds)
 def test_each_epoch_has_every_token_as_a_target_once(rows, seq_len, batch_size, seed):
-    batches = TrainingBatches([np.arange(rows * seq_len + 1)], [1.0], seq_len, batch_size, seed)
-    inputs, targets = np.concatenate([batches.at(step) for step in range(2 * rows // batch_size + 1)], axis=1)
+    batches = text_batches([np.arange(rows * seq_len + 1)], [1.0], seq_len, batch_size, seed)
+    inputs, targets = np.concatenate(
+        [batches(step)[:2] for step in range(2 * rows // batch_size + 1)], axis=1
+    )
     assert (targets == inputs + 1).all()
     for epoch in (targets[:rows], targets[rows : 2 * rows]):
         assert sorted(epoch.flat) == list(range(1, rows * seq_len + 1))
@@ -38,8 +40,8 @@ def test_each_epoch_has_every_token_as_a_target_once(rows, seq_len, batch_size, 
 
 def test_the_order_follows_seed_and_epoch_but_not_the_batch_size():
     def order(seed, batch_size):
-        batches = TrainingBatches([np.arange(61)], [1.0], 1, batch_size, seed)
-        return np.concatenate([batches.at(step).inputs[:, 0] for step in range(120 // batch_size)]).tolist()
+        batches = text_batches([np.arange(61)], [1.0], 1, batch_size, seed)
+        return np.concatenate([batches(step).inputs[:, 0] for step in range(120 // batch_size)]).tolist()
 
     assert order(0, 8) == order(0, 5) != order(1, 5)
     assert order(0, 8)[:60] != order(0, 8)[60:]
@@ -52,8 +54,8 @@ def test_validation_rows_score_every_token_once(length, seq_len):
 
 
 def test_mixing_gives_each_source_its_share_of_every_batch_and_its_own_epochs():
-    batches = TrainingBatches([np.arange(3001), 10_000 + np.arange(101)], [0.75, 0.25], 1, 16, seed=0)
-    rows = np.stack([batches.at(step).inputs[:, 0] for step in range(1000)])
+    batches = text_batches([np.arange(3001), 10_000 + np.arange(101)], [0.75, 0.25], 1, 16, seed=0)
+    rows = np.stack([batches(step).inputs[:, 0] for step in range(1000)])
     assert ((rows >= 10_000).sum(axis=1) == 4).all()
     assert (np.bincount(rows[rows < 10_000]) == 4).all()
     assert (np.bincount(rows[rows >= 10_000] - 10_000) == 40).all()

@@ -1,30 +1,104 @@
+import io
+import json
+from pathlib import Path
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
 
+from llama_small.api import load
 from llama_small.config.architecture import Architecture
 from llama_small.config.generation import GenerationSettings
-from llama_small.generation import decoding
-from llama_small.generation.sampling import choose
-from tests.support import random_model
+from llama_small.generation.decoding import generate, in_order
+from llama_small.generation.sampling import choose, likeliest
+from llama_small.generation.text import TextStream
+from llama_small.tokenizer.loading import as_json
+from tests.support import make_documents, random_model
+
+PROMPTS = ["", "The", *(document[: 9 * n] for n, document in enumerate(make_documents(6, seed=3), 1))]
 
 
-def test_a_full_context_keeps_its_last_half():
-    model = random_model(Architecture(50, dim=16, layers=1, heads=2, kv_heads=1, hidden_dim=16, seq_len=8))
-    ids, window = [3, 4, 5], [3, 4, 5]
-    for _ in range(20):
-        window = window[-4:] if len(window) > 8 else window
+def uncached_greedy(model, prompt, count, stop_ids):
+    ids, window, context = [], list(prompt)[-8:], model.architecture.seq_len
+    while len(ids) < count and not stop_ids & {*ids}:
+        window = window[-context // 2 :] if len(window) > context else window
         ids.append(int(model.logits(model(torch.tensor([window])))[0, -1].argmax()))
         window.append(ids[-1])
-    greedy = GenerationSettings(temperature=0, max_new_tokens=20)
-    assert list(decoding.generate_ids(model, ids[:3], -1, greedy)) == ids[3:]
+    return ids
 
 
+@pytest.mark.parametrize("batch_size", [1, 3, 32])
+def test_greedy_rows_equal_lone_uncached_ones_while_contexts_fill_and_rows_end(tokenizer, batch_size):
+    model = random_model(Architecture(12, dim=16, layers=2, heads=4, kv_heads=2, hidden_dim=16, seq_len=8))
+    prompts = [[(3 * n + i * i) % 12 for i in range(1 + n % 11)] for n in range(14)] + [[0]]
+    settings = GenerationSettings(temperature=0, max_new_tokens=20, batch_size=batch_size)
+    ours = [[] for _ in prompts]
+    for update in in_order(generate(model, tokenizer, prompts, settings)):
+        assert not any(ours[update.number + 1 :])
+        ours[update.number].append(update.piece)
+    assert ours == [uncached_greedy(model, prompt, 20, tokenizer.stop_ids) for prompt in prompts]
+    assert len({len(ids) for ids in ours}) > 2, "rows must end at different times"
+
+
+def test_draws_ignore_batch_neighbours_and_differ_between_samples(pretrained):
+    model, values = load(pretrained, precision="fp32"), {"max_new_tokens": 12, "num_samples": 2}
+    together = [one.text for one in model.complete(PROMPTS, **values)]
+    assert together == [
+        one.text for prompt in PROMPTS for one in model.complete([prompt], batch_size=1, **values)
+    ]
+    assert together[0] != together[1]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"repetition_penalty": 1.4},
+        {"num_beams": 3},
+        {"num_beams": 4, "length_penalty": 0.0},
+        {"num_beams": 2, "length_penalty": 2.0, "repetition_penalty": 1.2},
+    ],
+)
+def test_penalties_and_beams_give_transformers_text(pretrained, values):
+    ours, theirs = (
+        load(pretrained, precision="fp32"),
+        AutoModelForCausalLM.from_pretrained(pretrained / "best"),
+    )
+    # A full stop as a second end piece, so that beams finish at many lengths.
+    tokenizer = ours.stored.tokenizer
+    tokenizer.stop_ids |= {tokenizer.encode("a.")[-1]}
+    count = values.get("num_beams", 1)
+    for prompt in PROMPTS[:5]:
+        ids = ours.writer.encode(prompt)
+        expected = theirs.generate(
+            torch.tensor([ids]),
+            max_new_tokens=24,
+            eos_token_id=sorted(tokenizer.stop_ids),
+            pad_token_id=2,
+            num_return_sequences=count,
+            **values,
+        )
+        found = ours.complete([prompt], temperature=0, max_new_tokens=24, num_samples=count, **values)
+        assert [(prompt + one.text) for one in found] == [
+            tokenizer.decode(row.tolist()).removesuffix(".") for row in expected
+        ]
+
+
+@pytest.mark.parametrize("convert", [lambda tokenizer: tokenizer, as_json])
 @pytest.mark.parametrize("prompt", ["", "The", "🙂", "é🙂漢"])
-def test_text_streams_in_whole_characters(tokenizer, monkeypatch, prompt):
-    text = " 漢字🙂é漢 a  b\n🙂🙂"
-    ids = tokenizer.encode(prompt + text)[len(tokenizer.encode(prompt)) :]
-    monkeypatch.setattr(decoding, "generate_ids", lambda *arguments: ids)
-    assert "".join(decoding.generate_text(None, tokenizer, prompt, GenerationSettings())) == text
+def test_text_streams_in_whole_characters(tokenizer, convert, prompt):
+    text, before = " 漢字🙂é漢 a  b\n🙂🙂", tokenizer.encode(prompt)
+    stream = TextStream(convert(tokenizer), [tokenizer.bos_id, *before], stops=())
+    assert "".join(map(stream.add, tokenizer.encode(prompt + text)[len(before) :])) == text
+
+
+@given(st.text("ab é", max_size=30), st.lists(st.text("ab é", min_size=1, max_size=4), max_size=1))
+def test_nothing_from_a_stop_text_on_is_shown(tokenizer, text, stops):
+    stream, shown = TextStream(tokenizer, [tokenizer.bos_id], stops), ""
+    for piece in tokenizer.encode(text):
+        shown += "" if stream.has_stopped else stream.add(piece)
+    assert shown + stream.rest() == (text.split(stops[0])[0] if stops else text)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +111,33 @@ def test_text_streams_in_whole_characters(tokenizer, monkeypatch, prompt):
     ],
 )
 def test_draws_follow_the_adjusted_distribution(values, expected):
-    logits, generator = torch.tensor([0.1, 0.6, 0.3]).log(), torch.Generator().manual_seed(0)
-    settings = GenerationSettings(**values)
-    draws = torch.tensor([choose(logits, settings, generator) for _ in range(3000)])
-    assert (draws.bincount() / 3000).tolist() == pytest.approx(expected, abs=0.025)
+    logits = torch.tensor([0.1, 0.6, 0.3]).log().repeat(1000, 1)
+    pieces = choose(logits, GenerationSettings(**values), [(n + 0.5) / 1000 for n in range(1000)])
+    assert (torch.tensor(pieces).bincount() / 1000).tolist() == pytest.approx(expected, abs=0.002)
+
+
+@pytest.mark.parametrize(("pieces", "count"), [(4096, 1), (4099, 7), (32001, 50), (60, 50)])
+def test_the_likeliest_pieces_are_topks(pieces, count):
+    logits = torch.randn(5, pieces, generator=torch.Generator().manual_seed(0))
+    logits[0, -count:] += 10
+    torch.testing.assert_close(tuple(likeliest(logits, count)), tuple(logits.topk(count)))
+
+
+def test_prompts_come_from_flags_lines_records_and_typing(command, pretrained, monkeypatch):
+    def texts(*arguments):
+        output = command(
+            "generate", pretrained, "--temperature", 0, "--precision", "fp32", "--json", *arguments
+        )[1]
+        return [(line["prompt"], line["text"]) for line in map(json.loads, output.splitlines())]
+
+    expected = texts("--prompt", "The", "--prompt", "The é")
+    assert [prompt for prompt, _ in expected] == ["The", "The é"]
+    Path("lines.txt").write_bytes("\ufeffThe\r\n\r\nThe é".encode())
+    Path("records.jsonl").write_text('{"prompt": "The"}\n{"text": "The \\u00e9"}\n')
+    monkeypatch.setattr("sys.stdin", io.StringIO("The\n\nThe é\n"))
+    for arguments in (
+        ["--prompts-file", "lines.txt"],
+        ["--prompts-file", "records.jsonl"],
+        ["--interactive"],
+    ):
+        assert texts(*arguments) == expected

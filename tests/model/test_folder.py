@@ -1,15 +1,17 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llama_small.config.generation import GenerationSettings
 from llama_small.config.settings import Settings
 from llama_small.data.corpus import open_corpus
 from llama_small.errors import UserError
-from llama_small.generation.decoding import generate_ids
-from llama_small.model.folder import load_model
-from tests.support import events, make_documents, run
+from llama_small.generation.decoding import generate
+from tests.support import events, load_model, make_documents, run
 
 
 @pytest.mark.parametrize(
@@ -30,7 +32,7 @@ def test_transformers_opens_trained_weights_and_gives_our_ids_logits_and_text(sm
         assert (ours.logits(ours(ids[:, :48])) - theirs(ids[:, :48]).logits).abs().max() < 1e-4
     greedy = GenerationSettings(temperature=0, max_new_tokens=40)
     expected = theirs.generate(ids[:, :8], max_new_tokens=40, do_sample=False)[0, 8:].tolist()
-    assert list(generate_ids(ours, ids[0, :8].tolist(), 2, greedy)) == [i for i in expected if i != 2]
+    assert [update.piece for update in generate(ours, tokenizer, [ids[0, :8].tolist()], greedy)] == expected
 
 
 def test_rescoring_best_with_transformers_gives_its_recorded_scores(small):
@@ -55,3 +57,12 @@ def test_a_cut_weights_file_is_named(small):
     weights.write_bytes(weights.read_bytes()[:-10])
     with pytest.raises(UserError, match="cut short or damaged"):
         load_model(weights.parent)
+
+
+def test_the_model_card_has_the_best_scores_and_no_folder_of_this_machine(small):
+    result = run(small, eval_every=4)
+    card = ModelCard.load(result.folder / "best" / "README.md")
+    assert card.data.library_name == "transformers"
+    assert f"| {result.summary['best_val_loss']:.4f} |" in card.text
+    assert "`documents.jsonl`" in card.text
+    assert str(Path(small["data"]).parent) not in card.content

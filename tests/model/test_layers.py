@@ -6,10 +6,11 @@ from torch.testing import assert_close
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
-from llama_small.config.architecture import CONFIG_NAMES, PRESETS, Architecture
+from llama_small.config.architecture import PRESETS, Architecture
+from llama_small.config.model_config import CONFIG_NAMES
 from llama_small.model.dropout import dropout
 from llama_small.model.folder import stored_name
-from llama_small.model.layers import attend, rope_table, rotate
+from llama_small.model.layers import attend_causally, rope_at, rope_frequencies, rotate
 from llama_small.model.transformer import weight_shapes
 from tests.support import random_model
 
@@ -73,7 +74,12 @@ def test_rope_matches_transformers_over_the_whole_context():
     shape, x = architecture(seq_len=2048), activations(1, 4, 2048, 8)
     cos, sin = modeling_llama.LlamaRotaryEmbedding(their_config(shape))(x, torch.arange(2048)[None])
     theirs = lambda: modeling_llama.apply_rotary_pos_emb(x, x, cos, sin)[0]  # noqa: E731
-    assert_same_function(lambda: rotate(x, rope_table(shape)), theirs, x, tolerance=1e-6)
+    assert_same_function(
+        lambda: rotate(x, rope_at(torch.arange(2048)[None], rope_frequencies(shape))),
+        theirs,
+        x,
+        tolerance=1e-6,
+    )
 
 
 @pytest.mark.parametrize("length", [1, 7, 300, 520])
@@ -88,7 +94,9 @@ def test_attention_follows_its_formula(length, kv_heads, as_compiled, monkeypatc
         weights = (torch.einsum("bhtd,bhsd->bhts", q, k) / 8**0.5).exp().tril()
         return weights / weights.sum(-1, keepdim=True) @ v
 
-    assert_same_function(lambda: attend(q, *kv), formula, q, kv, tolerance=1e-5 if as_compiled else 1e-10)
+    assert_same_function(
+        lambda: attend_causally(q, *kv), formula, q, kv, tolerance=1e-5 if as_compiled else 1e-10
+    )
 
 
 @pytest.mark.parametrize(("kv_heads", "tied"), [(1, False), (2, True), (4, False)])
@@ -109,14 +117,6 @@ def test_the_model_matches_transformers_forward_and_backward(kv_heads, tied):
 def test_the_parameter_count_is_that_of_the_weights(preset):
     shape = Architecture(vocab_size=1000, **PRESETS[preset])
     assert shape.parameters == sum(size.numel() for size in weight_shapes(shape).values())
-
-
-def test_cached_decoding_gives_the_outputs_of_one_pass():
-    model, tokens = random_model(architecture()), torch.arange(48).view(2, 24)
-    with torch.no_grad():
-        caches = model.new_caches(2)
-        parts = [model(part, caches) for part in tokens.split([20, 1, 1, 1, 1], dim=1)]
-        assert_close(torch.cat(parts, dim=1), model(tokens), atol=1e-4, rtol=1e-4)
 
 
 def test_dropout_keeps_the_mean_and_depends_only_on_a_rows_key():

@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from llama_small.model.folder import load_model
 from llama_small.parallel.shards import Shards
 from llama_small.parallel.world import World
 from tests.parallel import worker
@@ -17,6 +16,7 @@ from tests.support import (
     ROOT,
     TORCHRUN,
     curve,
+    load_model,
     make_documents,
     random_model,
     run,
@@ -33,6 +33,17 @@ EXPERIMENTS = {
     "tied": {"recipe": "fast", "tie_embeddings": True, "dropout": 0.1, "recompute": True, "val_bytes": 30},
 }
 COMPILED = {"compile": True, "recompute": True}
+TUNES = {
+    "full": {"log_every": 1, "lr": 1e-3, "dropout": 0.1, "batch_size": 5, "micro_batch_size": 2},
+    "lora": {
+        "log_every": 1,
+        "lora": True,
+        "lora_dropout": 0.1,
+        "add_tokens": ["Say", "!Say"],
+        "recompute": True,
+    },
+}
+TUNED = [(layout, name) for layout in ON_TWO for name in TUNES if (layout, name) != ("tensor", "lora")]
 
 
 def launch(folder, processes, jobs):
@@ -63,7 +74,7 @@ def base(small, folder):
 
 
 @pytest.fixture(scope="module")
-def results(base, folder):
+def results(base, tuning, folder):
     def jobs(layout, execution):
         listed = {
             f"{layout}-{name}": {"values": base | values | execution} for name, values in EXPERIMENTS.items()
@@ -79,9 +90,12 @@ def results(base, folder):
 
     for name, values in EXPERIMENTS.items():
         run(base | values, out=str(folder / f"one-{name}"))
+    for name, values in TUNES.items():
+        run(tuning | values, out=str(folder / f"one-{name}"))
     moving = base | {"out": str(folder / "moved")}
     two = {name: job for layout, execution in ON_TWO.items() for name, job in jobs(layout, execution).items()}
     two |= {
+        **{f"{layout}-{name}": {"values": tuning | TUNES[name] | ON_TWO[layout]} for layout, name in TUNED},
         "layers": {"do": "fairscale_layers"},
         "moved": {"values": moving | ON_TWO["tensor"], "stop_after": 6},
         **{
@@ -141,3 +155,11 @@ def test_a_run_moves_from_tensor_parallel_to_one_process_to_fsdp(results):
         for name in ("moved", "one-fast")
     ]
     assert_close(*states, atol=1e-4, rtol=1e-2)
+
+
+@pytest.mark.parametrize(("layout", "tune"), TUNED)
+def test_a_fine_tune_gives_one_processs_losses_and_model(results, layout, tune):
+    ours, alone = results / f"{layout}-{tune}", results / f"one-{tune}"
+    for name in ("loss", "grad_norm", "val_loss"):
+        assert curve(ours, name) == pytest.approx(curve(alone, name), abs=1e-3)
+    assert_close(load_model(ours)[0].state_dict(), load_model(alone)[0].state_dict(), atol=2e-3, rtol=0)

@@ -39,7 +39,7 @@ def fairscale_layers(world):
 
 def uneven_gradients(values, world=None):
     trainer, batches, _ = make_trainer(values, micro_batch_size=2, world=world)
-    batch = batches.at(0)
+    batch = batches(0)
     batch.targets[:2], batch.targets[5, 3:] = IGNORED, IGNORED
     trainer.accumulate_gradients(batch)
     return {name: trainer.layout.shards.whole(name, part) for name, part in trainer.gradients().items()}

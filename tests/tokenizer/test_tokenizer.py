@@ -11,7 +11,9 @@ from llama_small.data import chunks
 from llama_small.data.formats.records import Section
 from llama_small.errors import UserError
 from llama_small.tokenizer.export import tokenizer_files
-from llama_small.tokenizer.pieces import SPACE, Tokenizer
+from llama_small.tokenizer.loading import load_tokenizer
+from llama_small.tokenizer.pieces import SPACE
+from llama_small.tokenizer.sentence_piece import SentencePiece
 from llama_small.tokenizer.training import train_tokenizer
 from tests.support import make_documents
 
@@ -46,7 +48,7 @@ def foreign_tokenizer(**options):
         minloglevel=2,
         **options,
     )
-    return Tokenizer(model.getvalue())
+    return SentencePiece(model.getvalue())
 
 
 @pytest.fixture(scope="module")
@@ -133,4 +135,4 @@ def test_a_script_with_more_characters_than_pieces_stays_lossless():
 def test_a_file_that_is_no_model_is_named(content):
     Path("bad.model").write_bytes(content)
     with pytest.raises(UserError, match=r"bad\.model is not a SentencePiece model"):
-        Tokenizer.load(Path("bad.model"))
+        load_tokenizer(Path("bad.model"))

@@ -36,10 +36,10 @@ def test_a_replayed_step_never_waits_for_the_gpu(values, recipe):
     )
     assert isinstance(trainer._pass, Replayed)
     for step in range(6):
-        trainer.train_step(batches.at(step), 1)
+        trainer.train_step(batches(step), 1)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        stats = trainer.train_step(batches.at(6), 1)
+        stats = trainer.train_step(batches(6), 1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert stats.loss.isfinite()

@@ -16,12 +16,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from llama_small.config.saved import settings_from_config
 from llama_small.errors import DivergedError, UserError
 from llama_small.model import folder as model_folder
-from llama_small.model.folder import load_model, read_record
+from llama_small.model.stored import read_record
 from llama_small.training import run as run_module
 from llama_small.training.assemble import train
 from llama_small.training.signals import StoppedError
 from llama_small.training.trainer import Trainer
-from tests.support import TRAIN, curve, events, final_bytes, flags, run, wait_for_step
+from tests.support import TRAIN, curve, events, final_bytes, flags, load_model, run, wait_for_step
 
 
 def during_step(monkeypatch, step, action):
@@ -165,7 +165,10 @@ def test_the_best_model_and_the_latest_checkpoint_survive_rotation_and_a_resume(
     assert checkpoints("broken") == [12]
     assert summary["best_step"] == 6
     assert summary["best_val_loss"] == min(curve("broken", "val_loss")) < summary["final_val_loss"]
-    assert read_record(Path("broken/best")) == {"step": 6, "val_loss": summary["best_val_loss"]}
+    assert read_record(Path("broken/best") / "model.safetensors") == {
+        "step": 6,
+        "val_loss": summary["best_val_loss"],
+    }
 
 
 def test_a_closed_terminal_does_not_end_a_run(values, monkeypatch):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers import AutoConfig, LlamaForCausalLM
 
-from llama_small.config.architecture import CONFIG_NAMES
+from llama_small.config.model_config import CONFIG_NAMES
 from llama_small.config.schedules import SCHEDULERS
 from llama_small.data.batches import IGNORED
 from llama_small.model.folder import stored_name
@@ -43,13 +43,13 @@ def test_the_llama_recipe_takes_the_steps_of_transformers_model_under_torchs_ada
     ]
     optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95))
     for step in range(10):
-        inputs, targets = map(torch.from_numpy, batches.at(step))
+        inputs, targets = map(torch.from_numpy, batches(step)[:2])
         loss = F.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
-        stats = trainer.train_step(batches.at(step), lr_scale=1)
+        stats = trainer.train_step(batches(step), lr_scale=1)
         assert norm > 0.5
         assert_close([stats.loss, stats.grad_norm], [loss, norm], atol=1e-4, rtol=0)
     for name, weight in trainer.weights.items():
@@ -65,7 +65,7 @@ def test_any_split_of_a_batch_with_unequal_target_counts_gives_one_gradient(samp
         trainer, batches, _ = make_trainer(
             sampling | {"recipe": "llama", "recompute": recompute} | changes, rows
         )
-        batch = batches.at(0)
+        batch = batches(0)
         batch.targets[0], batch.targets[1, 2:], batch.targets[5, :9] = IGNORED, IGNORED, IGNORED
         assert trainer.accumulate_gradients(batch)[1] == ("loss" in changes)
         gradients.append(trainer.gradients())
@@ -76,7 +76,7 @@ def test_any_split_of_a_batch_with_unequal_target_counts_gives_one_gradient(samp
 @pytest.mark.parametrize("recipe", ["llama", "fast"])
 def test_a_batch_without_targets_leaves_the_weights_finite(small, recipe):
     trainer, batches, _ = make_trainer(small | {"recipe": recipe})
-    batch = batches.at(0)
+    batch = batches(0)
     batch.targets[:] = IGNORED
     trainer.train_step(batch, 1)
     assert not trainer.failed
@@ -87,12 +87,12 @@ def test_a_batch_without_targets_leaves_the_weights_finite(small, recipe):
 @pytest.mark.parametrize("poison", [math.nan, math.inf, 3e38])
 def test_a_non_finite_gradient_never_reaches_the_weights(small, recipe, poison):
     trainer, batches, _ = make_trainer(small | {"recipe": recipe})
-    trainer.train_step(batches.at(0), 1)
+    trainer.train_step(batches(0), 1)
     before = copy.deepcopy(trainer.weights)
     for gradient in trainer.gradients().values():
         gradient[:5] = poison
     for step in (1, 2):
-        trainer.train_step(batches.at(step), 1)
+        trainer.train_step(batches(step), 1)
     assert trainer.failed
     assert_close(trainer.weights, before, atol=0, rtol=0)
 
@@ -140,7 +140,7 @@ def test_fast_starts_near_the_entropy_of_the_pieces_and_is_not_dead(small, tied)
     trainer, batches, corpus = make_trainer(
         small | {"tie_embeddings": tied, "dim": 128, "batch_size": 64}, 64
     )
-    model, batch = Llama.from_weights(trainer.plan.architecture, trainer.weights), batches.at(0)
+    model, batch = Llama.from_weights(trainer.plan.architecture, trainer.weights), batches(0)
     logits = model.logits(model(torch.from_numpy(batch.inputs))).flatten(0, 1)
     unigram = -np.log(corpus.pieces.frequencies[batch.targets]).mean()
     assert (

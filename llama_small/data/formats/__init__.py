@@ -3,13 +3,13 @@
 import io
 import re
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from llama_small.config.settings import DataSettings
 from llama_small.data.files import DataFile
-from llama_small.data.formats.json_records import read_json
-from llama_small.data.formats.records import FormatError, Record, wrong_encoding
-from llama_small.data.formats.tables import read_csv, read_parquet
+from llama_small.data.formats.json_records import json_objects, read_json
+from llama_small.data.formats.records import BadRecord, FormatError, Record, wrong_encoding
+from llama_small.data.formats.tables import csv_objects, parquet_objects, read_csv, read_parquet
 from llama_small.data.formats.text import read_text
 
 JSON_START = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"')
@@ -22,12 +22,7 @@ def read_records(file: DataFile, settings: DataSettings, on_read: Callable[[int]
         if kind == "parquet":
             yield from read_parquet(stream, settings.text_field)
             return
-        is_wide = settings.encoding.startswith(("utf-16", "utf-32"))
-        if not is_wide and (kind == "binary" or b"\0" in stream.peek(4)[:4]):
-            raise FormatError(f"a binary file, or {wrong_encoding(settings.encoding)}", line=1)
-        # Bad bytes become lone surrogates, so that the record that holds them can be named.
-        encoding = "utf-8-sig" if settings.encoding == "utf-8" else settings.encoding
-        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        text = _decoded(stream, kind, settings)
         if kind == "json":
             yield from read_json(text, settings.text_field)
         elif kind == "csv":
@@ -36,6 +31,32 @@ def read_records(file: DataFile, settings: DataSettings, on_read: Callable[[int]
             )
         else:
             yield from read_text(text, settings.split_on)
+
+
+def read_fields(file: DataFile, settings: DataSettings) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
+    """Each record whole, with its line."""
+    # JSON Lines are often saved as .txt.
+    kind = file.type.kind if file.type.kind not in ("unknown", "text") else sniff(file)
+    with file.open() as stream:
+        if kind == "parquet":
+            yield from parquet_objects(stream)
+        elif kind == "csv":
+            yield from csv_objects(
+                _decoded(stream, kind, settings), settings.csv_quotes, file.type.suffix == "tsv"
+            )
+        elif kind == "json":
+            yield from json_objects(_decoded(stream, kind, settings))
+        else:
+            raise FormatError("plain text, where records with fields are needed: JSON, Parquet or CSV")
+
+
+def _decoded(stream: io.BufferedReader, kind: str, settings: DataSettings) -> io.TextIOWrapper:
+    is_wide = settings.encoding.startswith(("utf-16", "utf-32"))
+    if not is_wide and (kind == "binary" or b"\0" in stream.peek(4)[:4]):
+        raise FormatError(f"a binary file, or {wrong_encoding(settings.encoding)}", line=1)
+    # Bad bytes become lone surrogates, so that the record that holds them can be named.
+    encoding = "utf-8-sig" if settings.encoding == "utf-8" else settings.encoding
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
 
 def sniff(file: DataFile) -> Literal["json", "text", "binary"]:

@@ -45,6 +45,11 @@ def read_json(stream: IO[str], wanted: str | None) -> Iterator[Record]:
                 yield BadRecord(no_field(field or wanted, list(value)), line)
 
 
+def json_objects(stream: IO[str]) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
+    for line, value in _values(stream):
+        yield line, value if isinstance(value, dict | BadRecord) else _not_an_object(value, line)
+
+
 def _is_text(value: Any) -> bool:
     return value is None or isinstance(value, str)
 

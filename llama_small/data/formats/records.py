@@ -42,6 +42,10 @@ class FormatError(UserError):
         self.line = line
 
 
+class RecordError(Exception):
+    """Raised about one record's fields. The reader adds its place, or skips it."""
+
+
 def wrong_encoding(encoding: str) -> str:
     return f"not {encoding} text. Pass the right --encoding, such as cp1252 or utf-16"
 

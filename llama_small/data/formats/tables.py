@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 from llama_small.data.formats.records import (
     LARGEST_RECORD_CHARS,
@@ -24,26 +24,47 @@ COLUMN_NAME = re.compile(r"\s*\w+([- ]\w+)?\s*")
 
 
 def read_csv(stream: IO[str], wanted: str | None, quotes: bool | None, tabs_first: bool) -> Iterator[Record]:
-    csv.field_size_limit(LARGEST_RECORD_CHARS)
-    lines = _bounded_lines(stream)
-    top = list(islice(lines, LINES_TO_FIND_HEADER))
-    if not "".join(top).strip():
-        return
-    titles, delimiter = _find_header(top, wanted, "\t,;|" if tabs_first else ",;\t|")
-    rows = _rows(chain(top[titles:], lines), titles + 1, delimiter, f"{delimiter} " in top[titles], quotes)
-    (header_line, header), column = next(rows), None
-    is_guess, width = not find_field(header, wanted), len(header) - _trailing_blanks(header)
+    rows = _header_and_rows(stream, wanted, quotes, tabs_first)
+    (header_line, header), column = next(rows, (0, list[str]())), None
+    is_guess = not find_field(header, wanted)
     for line, row in rows:
         if not any(map(str.strip, row)):
             yield from field_text("", "", line) if row else ()
         elif row != header:  # Joined files repeat their header.
             column = _text_column(header, row, wanted, header_line) if column is None else column
-            if len(row) < width or any(row[len(header) :]):
-                yield BadRecord(f"{len(row)} cells under a header of {len(header)}", line)
+            if misfit := _misfit(row, header, line):
+                yield misfit
             elif is_guess and not all(map(NO_TEXT.fullmatch, row[:column] + row[column + 1 :])):
                 raise FormatError(no_field(wanted, header), line)
             else:
                 yield from field_text(row[column], header[column], line)
+
+
+def csv_objects(
+    stream: IO[str], quotes: bool | None, tabs_first: bool
+) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
+    rows = _header_and_rows(stream, None, quotes, tabs_first)
+    _, header = next(rows, (0, list[str]()))
+    for line, row in rows:
+        if any(map(str.strip, row)) and row != header:
+            yield line, _misfit(row, header, line) or dict(zip(header, row, strict=False))
+
+
+def _misfit(row: list[str], header: list[str], line: int) -> BadRecord | None:
+    fits = len(row) >= len(header) - _trailing_blanks(header) and not any(row[len(header) :])
+    return None if fits else BadRecord(f"{len(row)} cells under a header of {len(header)}", line)
+
+
+def _header_and_rows(
+    stream: IO[str], wanted: str | None, quotes: bool | None, tabs_first: bool
+) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(LARGEST_RECORD_CHARS)
+    lines = _bounded_lines(stream)
+    top = list(islice(lines, LINES_TO_FIND_HEADER))
+    if not "".join(top).strip():
+        return iter(())
+    titles, delimiter = _find_header(top, wanted, "\t,;|" if tabs_first else ",;\t|")
+    return _rows(chain(top[titles:], lines), titles + 1, delimiter, f"{delimiter} " in top[titles], quotes)
 
 
 def _rows(
@@ -115,13 +136,22 @@ def _trailing_blanks(header: list[str]) -> int:
     return next((count for count, name in enumerate(reversed(header)) if name), 0)
 
 
-def read_parquet(stream: IO[bytes], wanted: str | None) -> Iterator[Record]:
+def _open_parquet(stream: IO[bytes]) -> Any:
     try:
         from pyarrow import parquet
     except ImportError:
         raise FormatError('Parquet needs pyarrow. Run `pip install ".[parquet]"` in the checkout') from None
     # With these, memory follows the pages being read, not the size of a row group.
-    table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+    return parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+
+
+def parquet_objects(stream: IO[bytes]) -> Iterator[tuple[int, dict[str, Any]]]:
+    batches = _open_parquet(stream).iter_batches(batch_size=128, use_threads=False)
+    return enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1)
+
+
+def read_parquet(stream: IO[bytes], wanted: str | None) -> Iterator[Record]:
+    table = _open_parquet(stream)
     holds_text = {column.name: "string" in str(column.type) for column in table.schema_arrow}
     field = choose_field(holds_text, wanted)
     if field is None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from llama_small.config.settings import ExecutionSettings
@@ -57,6 +58,12 @@ class Hardware:
         enabled = self.dtype != torch.float32
         return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
+    def to_device(self, array: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        # From pinned memory the copy is queued, so the host prepares batches ahead of the GPU.
+        is_queued = self.device.type == "cuda"
+        return (tensor.pin_memory() if is_queued else tensor).to(self.device, non_blocking=is_queued)
+
     def peak_flops(self) -> float:
         """The device's rate of matrix products: a data sheet's, or else a short measurement."""
         if self.device.type == "cuda" and self.dtype == torch.bfloat16:
@@ -98,6 +105,9 @@ def prepare_hardware(settings: ExecutionSettings, device: torch.device) -> Hardw
     obstacle = _compile_obstacle(device) if settings.compile else None
     if obstacle:
         say(f"Running without torch.compile, which is slower: {obstacle}.")
+    if settings.compile and not obstacle:
+        # A grid trains many shapes in one process. Past its limit, torch would run the rest eagerly.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high" if settings.precision == "auto" or use_bf16 else "highest")
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":

@@ -1,0 +1,85 @@
+"""llama_small for notebooks. Keywords are the commands' flags, with underscores, and get the same checks.
+
+from llama_small.api import load, train
+
+model = load(train(data="corpus/", max_tokens=1e6).folder)
+print(model.generate("Once upon a time", temperature=0), model.evaluate("test.txt"))
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from llama_small.config.fields import OneOf
+from llama_small.config.generation import GGUF_TYPES, GenerationSettings
+from llama_small.config.saved import settings_from_config
+from llama_small.config.settings import DataSettings, ExecutionSettings, Settings
+from llama_small.errors import UserError, require
+from llama_small.generation.writer import Completion, Prompt, Writer
+from llama_small.hardware import choose_device, prepare_hardware
+from llama_small.model.stored import StoredModel
+
+if TYPE_CHECKING:
+    from llama_small.evaluation.likelihood import Likelihood
+    from llama_small.training.assemble import Result
+
+__all__ = ["Completion", "Model", "UserError", "load", "train"]
+
+Location = str | PathLike[str]
+
+
+class Model:
+    def __init__(self, stored: StoredModel, execution: ExecutionSettings) -> None:
+        self.stored, self._execution = stored, execution
+
+    def generate(self, prompt: Prompt = "", *, raw: bool = False, **settings: Any) -> str:
+        """The text after a prompt, or the response to a conversation."""
+        return "".join(self.stream(prompt, raw=raw, **settings))
+
+    def stream(self, prompt: Prompt = "", *, raw: bool = False, **settings: Any) -> Iterator[str]:
+        """The same, as it comes."""
+        if (checked := GenerationSettings(**settings)).num_samples > 1:
+            raise UserError("several samples need `complete`, which keeps them apart.")
+        return (update.text for update in self.writer.stream([prompt], checked, raw) if update.text)
+
+    def complete(self, prompts: Iterable[Prompt], *, raw: bool = False, **settings: Any) -> list[Completion]:
+        """Many prompts, decoded in batches. Each one's `num_samples` completions come in turn."""
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        return list(self.writer.complete(listed, GenerationSettings(**settings), raw))
+
+    def evaluate(self, *data: Location, seq_len: int | None = None, **settings: Any) -> "Likelihood":
+        from llama_small.evaluation.text_scores import score_files
+
+        files = DataSettings(data=tuple(fspath(location) for location in data), **settings)
+        return score_files(self.stored, files, self._execution, seq_len)[0]
+
+    def export_gguf(self, path: Location, type: str = "f16") -> None:
+        require("gguf", "exporting")
+        from llama_small.model.gguf_file import write_gguf
+
+        if (file := Path(path).expanduser()).exists():
+            raise UserError(f"{file} exists. Move it, or name another file.")
+        write_gguf(self.stored, file, OneOf(GGUF_TYPES)(type))
+
+    @cached_property
+    def writer(self) -> Writer:
+        device = torch.device(choose_device(self._execution.device))
+        return Writer(self.stored, prepare_hardware(replace(self._execution, compile=False), device))
+
+
+def load(model: Location, *, device: str = "auto", precision: str = "auto") -> Model:
+    """A run folder (its `best/`), a model folder, a checkpoint or a Hub name."""
+    execution = ExecutionSettings(device=device, precision=precision)
+    return Model(StoredModel(fspath(model)), execution)
+
+
+def train(config: Location | None = None, **settings: Any) -> "Result":
+    """Pretrain or, given `model`, fine-tune. `config` is a JSON file of settings, or a run to repeat."""
+    from llama_small.training import assemble
+
+    return assemble.train(settings_from_config(Path(config), settings) if config else Settings.of(**settings))

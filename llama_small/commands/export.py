@@ -1,0 +1,27 @@
+"""Write a model as a GGUF file, with its tokenizer and chat template, for llama.cpp."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from llama_small.commands.flags import Parser
+from llama_small.config.generation import GGUF_TYPES
+from llama_small.console import short
+from llama_small.startup import importing
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("export MODEL", __doc__)
+    parser.add_model()
+    parser.add_argument("--gguf", required=True, metavar="PATH", help="the new file")
+    parser.add_argument("--type", choices=GGUF_TYPES, default="f16", help="of the matrices (default: f16)")
+    parser.add_json()
+    flags = parser.given(arguments)
+    with importing():
+        from llama_small.api import load
+
+    load(flags["model"]).export_gguf(path := Path(flags["gguf"]).expanduser(), flags["type"])
+    facts = {"path": str(path), "type": flags["type"], "bytes": path.stat().st_size}
+    print(
+        json.dumps(facts) if flags["json"] else f"Wrote {path}: {short(facts['bytes'], 'B')}, {flags['type']}"
+    )

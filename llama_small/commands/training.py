@@ -1,0 +1,45 @@
+"""What `train` and `finetune` share: parse, assemble, fit."""
+
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from llama_small.commands.flags import Parser
+from llama_small.config.saved import settings_from_config
+from llama_small.config.settings import FIXED_BY_BASE, GROUPS, Settings, TuningSettings
+from llama_small.console import speaks
+from llama_small.errors import UserError
+from llama_small.startup import importing
+
+
+def add_training_settings(parser: Parser, tunes: bool, axes: Collection[str] = ()) -> None:
+    for title, group in ({"fine-tuning": TuningSettings} | GROUPS if tunes else GROUPS).items():
+        parser.add_settings(title, group, FIXED_BY_BASE if tunes else (), axes)
+
+
+def training_parser(description: str | None, tunes: bool) -> Parser:
+    parser = Parser("finetune" if tunes else "train", description)
+    parser.add_argument("--config", metavar="FILE", help="take the settings from a run's config.json")
+    parser.add_json()
+    add_training_settings(parser, tunes)
+    return parser
+
+
+def run_training(arguments: Sequence[str], description: str | None, tunes: bool) -> None:
+    flags = training_parser(description, tunes).given(arguments)
+    as_json, config = flags.pop("json"), flags.pop("config", None)
+    if config:
+        settings = settings_from_config(Path(config), flags)
+    else:
+        settings = Settings.of(**({"model": None} if tunes else {}) | flags)
+    if bool(settings.tuning) != tunes:
+        raise UserError(f"{config} belongs to the other command: use {settings.entry_point}.")
+    with importing():
+        from llama_small.training.assemble import train
+
+        if settings.execution.compile:
+            import torch._inductor.compile_fx  # noqa: F401
+
+    result = train(settings)
+    if speaks():
+        print(json.dumps({"folder": str(result.folder), **result.summary}) if as_json else result.description)

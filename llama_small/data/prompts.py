@@ -1,0 +1,40 @@
+"""A file of prompts: a line each, or records as fine-tuning takes them."""
+
+from typing import Any
+
+from llama_small.config.settings import DataSettings
+from llama_small.data.conversations import conversation_in
+from llama_small.data.documents import Reader, Tally, read_objects
+from llama_small.data.formats.records import RecordError, find_field
+from llama_small.data.selection import RECORD_KINDS
+from llama_small.data.sources import source_to_score
+from llama_small.errors import UserError
+
+
+def read_prompts(settings: DataSettings) -> list[str | list[dict[str, str]]]:
+    prompts: list[Any] = []
+    source = source_to_score(settings)
+    for file in source.files:
+        if file.type.kind in RECORD_KINDS:
+            prompts += read_objects(file, settings, Tally(), _prompt_in)
+            continue
+        for section in Reader([file], settings):
+            prompts.append((prompts.pop() if section.continues else "") + section.text)
+    if not prompts:
+        raise UserError(f"{source.name} has no prompts.")
+    return prompts
+
+
+def _prompt_in(record: dict[str, Any]) -> list[dict[str, str]]:
+    text = find_field(list(record), None)
+    try:
+        messages = conversation_in(record, needs_response=False).messages
+    except RecordError:
+        if not text:
+            raise RecordError("no field prompt, question, instruction, messages or text") from None
+        messages = conversation_in({"prompt": record[text]}, needs_response=False).messages
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise RecordError("it has no prompt")
+    return messages

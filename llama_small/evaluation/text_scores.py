@@ -1,0 +1,95 @@
+"""A stored model's exact scores on files: all of their text, or the responses of their examples."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from llama_small.config.settings import DataSettings, ExecutionSettings, TuningSettings
+from llama_small.console import Progress, say
+from llama_small.data.batches import Batch, rows_in_order
+from llama_small.data.chunks import chunks, encode, spans
+from llama_small.data.conversations import Fields, holds_examples
+from llama_small.data.documents import Reader
+from llama_small.data.examples import all_examples, fitting, with_template
+from llama_small.data.sources import Source, source_to_score
+from llama_small.errors import UserError
+from llama_small.evaluation.likelihood import Likelihood, score_batches
+from llama_small.evaluation.objective import build_objective
+from llama_small.hardware import choose_device, prepare_hardware
+from llama_small.model.stored import StoredModel
+from llama_small.model.transformer import Llama
+from llama_small.parallel.layout import Layout
+from llama_small.parallel.world import World
+from llama_small.tokenizer.loading import as_json
+from llama_small.tokenizer.pieces import Tokenizer
+
+LONGEST_DEFAULT_ROW = 2048
+PASS_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 1 << 15}
+# With less work than this, compiling takes longer than it saves.
+FLOP_WORTH_COMPILING = {"cpu": 3e13, "mps": 0, "cuda": 3e16}
+BYTES_PER_TOKEN = 4
+
+
+def score_files(
+    stored: StoredModel,
+    data: DataSettings,
+    execution: ExecutionSettings,
+    seq_len: int | None = None,
+    fields: Fields = None,
+) -> tuple[Likelihood, int]:
+    """The scores, and the number of tokens that they are over."""
+    source, shape, device = (
+        source_to_score(data),
+        stored.architecture,
+        torch.device(choose_device(execution.device)),
+    )
+    seq_len = seq_len or min(shape.context, LONGEST_DEFAULT_ROW)
+    flop = 2 * shape.parameters * source.size / BYTES_PER_TOKEN
+    is_long = flop > FLOP_WORTH_COMPILING[device.type]
+    hardware = prepare_hardware(replace(execution, compile=execution.compile and is_long), device)
+    pass_tokens = (execution.micro_batch_size or max(1, PASS_TOKENS[device.type] // seq_len)) * seq_len
+
+    text_bytes: list[int] = []
+    if is_packed := holds_examples(source.files[0], data, fields):
+        batches = _example_batches(stored, source, fields, seq_len, text_bytes)
+    else:
+        batches = rows_in_order(_token_blocks(source, stored.tokenizer, text_bytes), seq_len, pass_tokens)
+    # As in training's validation: the blocks' and the head's products in the lower precision, all else fp32.
+    weights = {
+        name: weight.to(hardware.dtype if weight.ndim == 2 and "embed" not in name else torch.float32)
+        for name, weight in stored.weights().items()
+    }
+    layout = Layout(World(device))
+    objective = build_objective(Llama.from_weights(shape, weights), hardware, layout, is_packed=is_packed)
+    sums = score_batches(objective, batches, pass_tokens, hardware, layout)
+    if not sums.targets or not sum(text_bytes):
+        raise UserError(f"{source.name} has no text to score.")
+    return sums.likelihood(sum(text_bytes)), sums.targets
+
+
+def _token_blocks(source: Source, tokenizer: Tokenizer, text_bytes: list[int]) -> Iterator[np.ndarray]:
+    if not tokenizer.opening:  # The first token needs one before it.
+        yield np.array([tokenizer.bos_id])
+    settings = source.settings
+    with closing(Progress("Scoring", source.size, unit="B")) as progress:
+        reader = Reader(source.files, settings, settings.max_documents, on_read=progress.advance)
+        for chunk in chunks([spans(reader, tokenizer)], reader.tally, settings.chunk_size):
+            text_bytes.append(sum(len(span.text.encode()) for span in chunk.spans))
+            yield encode(chunk.spans, tokenizer)
+    if reader.tally.bad:
+        say(f"Skipped {reader.tally.bad:,} bad records")
+
+
+def _example_batches(
+    stored: StoredModel, source: Source, fields: Fields, seq_len: int, text_bytes: list[int]
+) -> Iterator[Batch]:
+    prompt_field, response_field = fields or (None, None)
+    tuning = TuningSettings(stored.name, prompt_field=prompt_field, response_field=response_field)
+    tokenizer = with_template(as_json(stored.tokenizer), source, tuning)
+    examples = all_examples(source, tokenizer, tuning, source.settings.max_documents)
+    examples = fitting(examples, seq_len, 1.0, "given")
+    text_bytes.append(int(examples.facts["response_bytes"].sum()))
+    return examples.batches()

@@ -1,0 +1,118 @@
+"""From what a user calls a model or a tokenizer to a folder on this machine."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePath
+
+from llama_small import storage
+from llama_small.config.model_config import architecture_of
+from llama_small.errors import UserError
+from llama_small.locations import is_hub_name
+
+WEIGHTS_FILE, WEIGHTS_INDEX, ADAPTER_FILE = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "adapter_model.safetensors",
+)
+TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+
+
+def checkpoints_of(run_folder: Path) -> list[Path]:
+    """The newest first."""
+    found = [path for path in run_folder.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
+    return sorted(found, key=lambda path: -int(path.name[5:]))
+
+
+def model_folder(name: str) -> Path:
+    """A model folder or checkpoint, a run's or a study's best model, or a downloaded one."""
+    if is_hub_name(name):
+        return _cached(name, _has_model) or _download_model(name)
+    path = Path(name).expanduser()
+    for folder in [path, path / "best", *checkpoints_of(path)]:
+        if any((folder / file).is_file() for file in (WEIGHTS_FILE, WEIGHTS_INDEX, ADAPTER_FILE)):
+            return folder
+    if any(file.suffix in (".bin", ".pth", ".pt") for file in [path, *path.glob("*")]):
+        raise _no_safetensors(name)
+    raise UserError(
+        f"no model in {name}. Give a run folder that has saved one, a model folder, or a Hub name "
+        "(owner/model)."
+    )
+
+
+def tokenizer_path(name: str) -> Path:
+    """A tokenizer's file, or a folder that holds its files."""
+    if is_hub_name(name):
+        return _cached(name, _has_tokenizer) or _download(name, TOKENIZER_FILES)
+    path = Path(name).expanduser()
+    return path / "best" if (path / "best").is_dir() else path
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / WEIGHTS_FILE).is_file() or not (folder / WEIGHTS_INDEX).is_file():
+        return [WEIGHTS_FILE]
+    names = sorted(
+        {str(name) for name in storage.read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values()}
+    )
+    if not all(PurePath(name).name == name and name.endswith(".safetensors") for name in names):
+        raise UserError(f"{folder / WEIGHTS_INDEX} names files that are not safetensors in its own folder.")
+    return names
+
+
+def _download_model(name: str) -> Path:
+    folder = _download(name, ["config.json"])
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{name} has no config.json, so it is not a model in transformers' format.")
+    architecture_of(storage.read_json(folder / "config.json"), name)  # Refuse it before fetching gigabytes.
+    # The weights come last, so that a download which has them is whole.
+    folder = _download(name, [*TOKENIZER_FILES, WEIGHTS_INDEX])
+    folder = _download(name, weight_files(folder))
+    if not _has_weights(folder):
+        raise _no_safetensors(name)
+    return folder
+
+
+def _cached(name: str, is_whole: Callable[[Path], bool]) -> Path | None:
+    """What was fetched before is used as it is, so that a run's base never moves."""
+    from huggingface_hub import try_to_load_from_cache  # Slow to import.
+
+    repository, _, revision = name.partition("@")
+    found = try_to_load_from_cache(repository, "tokenizer_config.json", revision=revision or None)
+    return Path(found).parent if isinstance(found, str) and is_whole(Path(found).parent) else None
+
+
+def _download(name: str, files: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    repository, _, revision = name.partition("@")
+    try:
+        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=list(files)))
+    except Exception as error:  # The client, and the HTTP library under it, have errors of their own.
+        raise UserError(
+            f"{name} is not a folder here, and the Hub didn't give it ({str(error).splitlines()[0]}). "
+            "Check the name and the network; a gated model needs `hf auth login`."
+        ) from None
+
+
+def _has_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and _has_weights(folder) and _has_tokenizer(folder)
+
+
+def _has_weights(folder: Path) -> bool:
+    return all((folder / file).is_file() for file in weight_files(folder))
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").is_file() or (folder / "tokenizer.model").is_file()
+
+
+def _no_safetensors(name: str) -> UserError:
+    return UserError(
+        f"{name} has no safetensors weights. Pickled ones can run code and are never loaded: "
+        "convert them with transformers' save_pretrained."
+    )

@@ -1,0 +1,128 @@
+"""Against real Hub models and llama.cpp: `./run.sh test --all`."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from llama_small.api import load
+from llama_small.hub import model_folder
+from tests.support import logits_of, make_examples, run
+
+pytestmark = [pytest.mark.outside, pytest.mark.xdist_group("outside")]
+BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = ["The capital of France is", "  two spaces, 12345 and\n\n\ttabs", "é漢字🙂 isn't <s>"]
+
+
+def llama_cpp(program, *arguments):
+    result = subprocess.run([program, *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
+    return result.stdout.decode()
+
+
+def their_greedy_text(file, prompt, count, *arguments):
+    fixed = [
+        "--temp",
+        0,
+        "--no-display-prompt",
+        "--no-escape",
+        "-t",
+        1,
+        "-c",
+        256,
+        "--no-warmup",
+        "-fa",
+        "off",
+    ]
+    output = llama_cpp(
+        "llama-completion", "-m", file, "-p", prompt, "-n", count, *fixed, *arguments or ["-no-cnv"]
+    )
+    return output.replace(" [end of text]", "").rstrip("\n")
+
+
+def test_smollm2_gives_transformers_logits_greedy_text_and_beams():
+    ours, theirs = (
+        load(BASE, precision="fp32"),
+        AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32),
+    )
+    tokenizer = AutoTokenizer.from_pretrained(BASE)
+    assert [ours.writer.encode(text) for text in TEXTS] == tokenizer(TEXTS).input_ids
+    ids = tokenizer(" ".join(TEXTS * 4)).input_ids
+    with torch.no_grad():
+        assert (logits_of(BASE, ids) - theirs(torch.tensor([ids])).logits[0]).abs().max() < 1e-3
+    prompt = tokenizer(TEXTS[0], return_tensors="pt")
+    for beams in (1, 3):
+        expected = tokenizer.decode(theirs.generate(**prompt, max_new_tokens=20, num_beams=beams)[0])
+        assert (
+            TEXTS[0] + ours.generate(TEXTS[0], max_new_tokens=20, temperature=0, num_beams=beams) == expected
+        )
+
+
+def test_smollm2_instruct_chats_as_in_transformers():
+    turns = ["Name a river.", "The Nile.", "And a mountain? Only its name."]
+    chat = [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in enumerate(turns)]
+    tokenizer = AutoTokenizer.from_pretrained(INSTRUCT)
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    ids = AutoModelForCausalLM.from_pretrained(INSTRUCT, dtype=torch.float32).generate(
+        **prompt, max_new_tokens=30
+    )
+    expected = tokenizer.decode(ids[0, prompt.input_ids.size(1) :], skip_special_tokens=True)
+    assert load(INSTRUCT, precision="fp32").generate(chat, temperature=0, max_new_tokens=30) == expected != ""
+
+
+def test_a_hub_tokenizer_trains_a_new_model_without_its_template(small):
+    model = load(run(small, vocab_size=None, tokenizer=INSTRUCT, max_steps=2).folder)
+    assert model.stored.architecture.vocab_size == 49152
+    assert not model.writer.has_template
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("ours", "f32"), ("ours", "f16"), ("scaled", "f32"), (BASE, "f16")]
+)
+def test_llama_cpp_tokenizes_alike_and_gives_our_greedy_text(pretrained, name, kind):
+    if name == "scaled":
+        config = json.loads(
+            (folder := shutil.copytree(pretrained / "best", Path(name)) / "config.json").read_text()
+        )
+        scaling = {
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 16,
+        }
+        folder.write_text(json.dumps(config | {"rope_scaling": {"rope_type": "llama3", **scaling}}))
+    model = load(pretrained if name == "ours" else name, precision="fp32")
+    model.export_gguf("model.gguf", kind)
+    for text in TEXTS:
+        ids = llama_cpp(
+            "llama-tokenize", "-m", "model.gguf", "-p", text, "--ids", "--no-parse-special", "--no-escape"
+        )
+        assert json.loads(ids) == model.writer.encode(text)
+    prompt = TEXTS[0] if name == BASE else "The di"
+    assert their_greedy_text("model.gguf", prompt, 30) == model.generate(
+        prompt, temperature=0, max_new_tokens=30
+    ).rstrip("\n")
+
+
+def test_q8_0_is_about_half_of_f16_and_starts_alike():
+    model = load(BASE, precision="fp32")
+    model.export_gguf("model.gguf", "q8_0")
+    assert (
+        Path("model.gguf").stat().st_size < 0.56 * (model_folder(BASE) / "model.safetensors").stat().st_size
+    )
+    assert their_greedy_text("model.gguf", "1, 2, 3, 4,", 9) == " 5, 6, 7,"
+
+
+def test_llama_cpp_prompts_a_fine_tune_through_its_template(tuning):
+    model = load(run(tuning, max_steps=100).folder, precision="fp32")
+    model.export_gguf("model.gguf", "f32")
+    prompt = make_examples(1)[0]["instruction"]
+    (ours,) = model.complete([prompt], temperature=0)
+    assert ours.ending == "end"
+    assert (
+        their_greedy_text("model.gguf", prompt, 40, "--jinja", "--single-turn").strip() == ours.text.strip()
+    )
