@@ -1,0 +1,115 @@
+"""Which differences between settings are more than seed noise.
+
+Scores are fitted as setting + seed + noise. All intervals hold together, in 95% of studies.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+ERROR_RATE = 0.05
+# Of that, what goes to effects averaged over several settings, where there are any. Pairs have the rest.
+AVERAGED_SHARE = 0.2
+# A setting keeps its own variance if this many times the typical one, and also far beyond chance.
+NOISY_RATIO, NOISY_CHANCE = 9, 0.002
+
+
+class Interval(NamedTuple):
+    estimate: float
+    margin: float | None  # None if the noise is unknown
+
+    @property
+    def is_real(self) -> bool:
+        return self.margin is not None and abs(self.estimate) > self.margin
+
+
+class Comparison:
+    def __init__(self, scores: np.ndarray, averaged_effects: int = 0) -> None:
+        """`scores` is (settings, seeds), with NaN for a missing run."""
+        self.is_noisy, self._averaged_effects = _far_noisier(scores), averaged_effects
+        pooled, counts = ~self.is_noisy, (~np.isnan(scores)).sum(1)
+        means, covariance, seed_effects, self.freedom, self.deviation = _fit(scores[pooled])
+        self.means, self._covariance = np.empty(len(scores)), np.zeros((len(scores), len(scores)))
+        self.means[pooled], self._covariance[np.ix_(pooled, pooled)] = means, covariance
+        self._own_variances, self._own_freedom = np.zeros(len(scores)), np.maximum(1, counts - 1)
+        for row in np.flatnonzero(self.is_noisy):
+            self.means[row] = np.nanmean(scores[row] - seed_effects)
+            self._own_variances[row] = np.nanvar(scores[row] - seed_effects, ddof=1) / counts[row]
+
+    def difference(self, pairs: list[tuple[int, int]]) -> Interval:
+        """The mean of first minus second. One pair gets Tukey's interval, and an average Bonferroni's."""
+        weights = np.zeros(len(self.means))
+        for first, second in pairs:
+            weights[[first, second]] += [1 / len(pairs), -1 / len(pairs)]
+        estimate = float(weights @ self.means)
+        if not self.freedom:
+            return Interval(estimate, None)
+        pooled, own = float(weights @ self._covariance @ weights), weights**2 * self._own_variances
+        freedom = self.freedom
+        if own.any():  # Welch and Satterthwaite's.
+            freedom = max(
+                1, int((pooled + own.sum()) ** 2 / (pooled**2 / freedom + (own**2 / self._own_freedom).sum()))
+            )
+        averaged_rate = ERROR_RATE * AVERAGED_SHARE * bool(self._averaged_effects)
+        if len(pairs) == 1:
+            multiple = _tukey(ERROR_RATE - averaged_rate, len(self.means), freedom)
+        else:
+            multiple = _student(averaged_rate / self._averaged_effects, freedom)
+        return Interval(estimate, multiple * math.sqrt(max(0, pooled + own.sum())))
+
+
+def seeds_to_resolve(interval: Interval, seeds: int) -> float:
+    """With how many the margin would shrink to the observed difference."""
+    if not (interval.estimate and interval.margin):
+        return math.inf
+    return max(seeds + 1, math.ceil(seeds * (interval.margin / interval.estimate) ** 2))
+
+
+def _fit(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, float]:
+    """Least squares: the settings' means, their covariance, the seeds' effects, the freedom and the noise."""
+    rows, columns = np.nonzero(~np.isnan(scores))
+    settings, used = np.eye(len(scores))[rows], np.unique(columns)
+    # Seed effects sum to zero, so that a setting's coefficient is its mean.
+    coding = np.zeros((scores.shape[1], len(used) - 1))
+    coding[used] = np.vstack([np.eye(len(used) - 1), -np.ones(len(used) - 1)])
+    design = np.hstack([settings, coding[columns]])
+    if len(rows) <= design.shape[1] or np.linalg.matrix_rank(design) < design.shape[1]:
+        design, coding = settings, coding[:, :0]  # The settings share too few seeds to pair them.
+    inverse = np.linalg.inv(design.T @ design)
+    fitted, freedom, count = inverse @ design.T @ scores[rows, columns], len(rows) - len(inverse), len(scores)
+    variance = ((scores[rows, columns] - design @ fitted) ** 2).sum() / freedom if freedom else 0.0
+    variance = max(variance, 1e-18)  # Rounding is no difference.
+    return (
+        fitted[:count],
+        variance * inverse[:count, :count],
+        coding @ fitted[count:],
+        freedom,
+        math.sqrt(variance),
+    )
+
+
+def _far_noisier(scores: np.ndarray) -> np.ndarray:
+    is_noisy, repeated = np.zeros(len(scores), bool), (~np.isnan(scores)).sum(1) > 1
+    if repeated.sum() < 3:
+        return is_noisy
+    residuals = np.ma.masked_invalid(scores[repeated])
+    if repeated.sum() > 3:  # Medians, so that the noisy settings have no say in the seeds' effects.
+        residuals = residuals - np.ma.median(residuals - residuals.mean(1, keepdims=True), axis=0)
+    variances, freedom = residuals.var(1, ddof=1).filled(0), residuals.count(1) - 1
+    typical = np.sort(variances)[(len(variances) - 1) // 2]
+    ratios = np.maximum(NOISY_RATIO, stats.f.isf(NOISY_CHANCE, freedom, freedom.sum() / 4))
+    is_noisy[repeated] = (variances > ratios * typical) & (typical > 0)
+    return is_noisy
+
+
+@cache
+def _tukey(rate: float, settings: int, freedom: int) -> float:
+    return float(stats.studentized_range.isf(rate, settings, freedom)) / math.sqrt(2)
+
+
+@cache
+def _student(rate: float, freedom: int) -> float:
+    return float(stats.t.isf(rate / 2, freedom))

@@ -1,0 +1,122 @@
+"""A study's folder: a run folder and a log for each cell, the grid, and the winner."""
+
+import dataclasses
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from llama_small import storage
+from llama_small.ablation.grid import Cell, Grid, Reference
+from llama_small.ablation.naming import folder_name
+from llama_small.ablation.trials import Trial, read_trial
+from llama_small.data.selection import RUN_FOLDER_MARK
+from llama_small.errors import UserError
+from llama_small.hub import WEIGHTS_FILE
+from llama_small.storage import checksum
+
+STUDY_FILE = "study.json"
+
+
+class Study:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        others = [p for p in path.glob("*") if p.name != RUN_FOLDER_MARK and not p.name.startswith(".")]
+        if path.is_file() or (others and not (path / STUDY_FILE).exists()):
+            raise UserError(f"--out {path} holds files that are not a study's. Name a new or empty folder.")
+
+    @property
+    def saved(self) -> dict[str, Any]:
+        return storage.read_json(self.path / STUDY_FILE) if (self.path / STUDY_FILE).exists() else {}
+
+    @property
+    def reference(self) -> Reference | None:
+        return Reference(**saved["reference"]) if (saved := self.saved) else None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For everything outside the cells. The lock's name also keeps the folder from being read as data."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self.path / RUN_FOLDER_MARK):
+            yield
+
+    def check(self, grid: Grid) -> None:
+        text = grid.cells[0].experiment.fingerprints["validation"]
+        if self.saved.get("validation", text) != text:
+            raise UserError(
+                f"{self.path} holds a study that was validated on other text. Pass another --out."
+            )
+
+    def adopt(self, grid: Grid) -> dict[str, Cell]:
+        """Make this the study's grid. Returns the cells by their folders' names."""
+        with self.locked():
+            self.check(grid)
+            if self.reference not in (None, grid.reference):
+                raise UserError(
+                    f"another command has just begun another grid in {self.path}. Run this again."
+                )
+            names = self.names(grid)
+            saved = {
+                "validation": grid.cells[0].experiment.fingerprints["validation"],
+                "reference": grid.reference._asdict(),
+                "axes": grid.axes,
+                "skipped": grid.skipped,
+                "cells": {n: {"points": c.points, "seed": c.experiment.plan.seed} for n, c in names.items()},
+            }
+            storage.write_json(self.path / STUDY_FILE, saved)
+            for name in names:
+                self.folder(name).mkdir(parents=True, exist_ok=True)
+            (self.path / "logs").mkdir(exist_ok=True)
+        return names
+
+    def names(self, grid: Grid) -> dict[str, Cell]:
+        """A cell keeps the folder that it had when the grid had other axes."""
+        earlier = {folder.name.rpartition("_")[2]: folder.name for folder in self.path.glob("cells/*")}
+        return {
+            earlier.get(one.identity) or folder_name(cell.points[0], one.plan.seed, one.identity): cell
+            for cell in grid.cells
+            for one in [cell.experiment]
+        }
+
+    def folder(self, name: str) -> Path:
+        return self.path / "cells" / name
+
+    def log(self, name: str) -> Path:
+        return self.path / "logs" / f"{name}.log"
+
+    def failure(self, name: str) -> Path:
+        return self.path / "logs" / f"{name}.failed"
+
+    def claim(self, name: str) -> filelock.BaseFileLock | None:
+        """The cell's lock, unless someone is training it. A lock ends with its process."""
+        claim = filelock.FileLock(self.path / "logs" / f".{name}.lock", timeout=0)
+        try:
+            claim.acquire()
+            with filelock.FileLock(self.folder(name) / RUN_FOLDER_MARK, timeout=0):
+                return claim
+        except filelock.Timeout:
+            claim.release()
+            return None
+
+    def trials(self) -> list[Trial]:
+        trials = []
+        for name, cell in self.saved["cells"].items():
+            trial = dataclasses.replace(
+                read_trial(self.folder(name)), points=cell["points"], seed=cell["seed"]
+            )
+            if trial.status in ("unfinished", "not started") and self.failure(name).exists():
+                trial.status, trial.message = "failed", self.failure(name).read_text("utf-8")
+            trials.append(trial)
+        return trials
+
+    def keep_best(self, winner: Trial) -> None:
+        source, best = winner.folder / "best", self.path / "best"
+        if best.exists():
+            if checksum(best / WEIGHTS_FILE) == checksum(source / WEIGHTS_FILE):
+                return
+            storage.remove(best)  # It is a copy: its cell still has it.
+        with storage.atomically(best) as aside:
+            shutil.copytree(source, aside)

@@ -1,0 +1,153 @@
+"""Run folders as a report sees them, finished or not, and the axes along which they differ."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from llama_small import storage
+from llama_small.ablation.naming import Point, value_text
+from llama_small.config.grid import AXES
+from llama_small.config.saved import arguments_of
+from llama_small.config.settings import (
+    LENGTH_SETTINGS,
+    ModelSettings,
+    OptimizationSettings,
+    TuningSettings,
+    names_in,
+)
+from llama_small.errors import UserError
+from llama_small.training.metrics import read_events
+from llama_small.training.run_folder import DIVERGENCE_FILE
+
+Status = Literal["finished", "unfinished", "not started", "diverged", "failed"]
+# What the fingerprints stand for. A path by itself makes no other experiment.
+BY_CONTENT = {"tokenizer": "tokenizer", "base": "base model", "data": "data"}
+
+
+@dataclass
+class Trial:
+    folder: Path
+    status: Status
+    config: dict[str, Any] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    message: str = ""
+    points: list[Point] = field(default_factory=list)
+    seed: int = 0
+
+    def curve(self, metric: str) -> dict[int, float]:
+        """Scores by tokens, after the first weights."""
+        return {event["tokens"]: event[metric] for event in self.events if metric in event and event["step"]}
+
+    def best(self, metric: str) -> float | None:
+        return min(self.curve(metric).values(), default=None)
+
+    def final(self, metric: str) -> float | None:
+        return next(reversed(self.curve(metric).values()), None)
+
+    def spent(self, what: Literal["tokens", "seconds"]) -> float:
+        return (self.summary or (self.events or [{}])[-1]).get(what, 0)
+
+    @property
+    def command(self) -> str:
+        """Repeats the run, in a folder of its own."""
+        if not self.config:
+            return ""
+        values, processes = self.config["requested"], self.config["execution"]["processes"]
+        launcher = ["torchrun", *["--nproc-per-node", str(processes)] * (processes > 1), "-m"]
+        module = "llama_small.finetune" if values.get("model") else "llama_small.train"
+        return shlex.join([*launcher, module, *arguments_of(values | {"out": None, "wandb": None})])
+
+
+def is_settled(folder: Path) -> bool:
+    """Training it again would give the same."""
+    return (folder / "summary.json").exists() or (folder / DIVERGENCE_FILE).exists()
+
+
+def read_trial(folder: Path) -> Trial:
+    if not (folder / "config.json").exists():
+        return Trial(folder, "not started")
+    trial = Trial(folder, "unfinished", storage.read_json(folder / "config.json"))
+    # The summary first: a run that ends meanwhile must not pass for finished with half of its events.
+    if (folder / "summary.json").exists():
+        trial.status, trial.summary = "finished", storage.read_json(folder / "summary.json")
+    elif (folder / DIVERGENCE_FILE).exists():
+        message = storage.read_json(folder / DIVERGENCE_FILE)["message"]
+        trial.status, trial.message = "diverged", message.split(". What ")[0]
+    trial.events, trial.seed = read_events(folder / "metrics.jsonl"), trial.config["settings"]["seed"]
+    if trial.status == "finished" and not trial.curve("val_loss"):
+        trial.status, trial.message = "failed", "its metrics.jsonl is missing or empty"
+    return trial
+
+
+def find_trials(paths: list[Path]) -> list[Trial]:
+    """The runs at or under `paths`, with the points that tell them apart."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        found = [c.parent for c in sorted(path.rglob("config.json")) if _is_a_runs(c)]
+        if not found:
+            raise UserError(f"no run at or under {path}.")
+        folders |= {folder.resolve(): folder for folder in found}
+    trials = [read_trial(folder) for folder in folders.values()]
+    _place(trials)
+    return trials
+
+
+def _is_a_runs(config: Path) -> bool:
+    return b'"fingerprints"' in config.read_bytes() and "requested" in storage.read_json(config)
+
+
+def _place(trials: list[Trial]) -> None:
+    """An axis is a difference that the axes before it don't already account for."""
+    resolved = [
+        {name: value_text(trial.config["settings"].get(name)) for name in AXES if name != "seed"}
+        for trial in trials
+    ]
+    identities = [_identity(trial) for trial in trials]
+    asked = [{name: trial.config["requested"].get(name) for name in resolved[0]} for trial in trials]
+    columns = {
+        name: [
+            value_text(a[name]) if a[name] is not None or name in LENGTH_SETTINGS else r[name]
+            for a, r in zip(asked, resolved, strict=True)
+        ]
+        for name in resolved[0]
+        if any(one[name] is not None for one in asked)
+    }
+    first = [name for name in columns if name in ("recipe", "preset")]
+    candidates = [(name, columns[name]) for name in [*first, *columns]]
+    candidates += [(name, [one[name] for one in resolved]) for name in resolved[0]]
+    candidates += [
+        (name, [value_text(t.config["requested"].get(name)) for t in trials])
+        for name in ("lora_targets", "data")
+    ]
+    candidates += [
+        (f"{word} hash", [t.config["fingerprints"].get(name, "none")[:8] for t in trials])
+        for name, word in BY_CONTENT.items()
+    ]
+    candidates.append(("experiment", [str(identities.index(identity) + 1) for identity in identities]))
+
+    # Runs of one experiment take the words of the first of them, however each was asked for.
+    speakers = [identities.index(identity) for identity in identities]
+    points: list[Point] = [{} for _ in trials]
+    for name, values in candidates:
+        extended = [point | {name: values[speaker]} for point, speaker in zip(points, speakers, strict=True)]
+        if len(set(map(str, extended))) > len(set(map(str, points))):
+            points = extended
+    for trial, point in zip(trials, points, strict=True):
+        trial.points = [point]
+
+
+def _identity(trial: Trial) -> str:
+    return str([planned(trial), sorted(trial.config["fingerprints"].items())])
+
+
+def planned(trial: Trial) -> dict[str, Any]:
+    """The resolved settings that decide a run's result, but for its seed and what the fingerprints cover."""
+    names = [*names_in(ModelSettings, OptimizationSettings), "max_steps"]
+    names += [name for name in names_in(TuningSettings) if name.startswith("lora")]
+    return {
+        name: trial.config["settings"].get(name)
+        for name in names
+        if name not in ("seed", "preset", "init_from")
+    }

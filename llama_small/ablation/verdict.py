@@ -1,0 +1,185 @@
+"""Findings in plain words."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from llama_small.ablation.findings import METRIC_NAMES, Effect, Findings
+from llama_small.ablation.naming import label, phrase, plural, value_text
+from llama_small.ablation.statistics import Interval, seeds_to_resolve
+from llama_small.ablation.trials import planned
+from llama_small.config.fields import flag_name
+
+MOST_SEEDS_WORTH_NAMING = 100
+# A change in these is what another length, model or warmup means.
+FOLLOW_FROM = {
+    "max_steps": (
+        "epochs",
+        "max_tokens",
+        "batch_size",
+        "seq_len",
+        "max_documents",
+        "vocab_size",
+        "tokenizer",
+        "recipe",
+    ),
+    "warmup": (
+        "epochs",
+        "max_tokens",
+        "max_steps",
+        "batch_size",
+        "seq_len",
+        "max_documents",
+        "vocab_size",
+        "tokenizer",
+    ),
+    "decay_fraction": ("scheduler",),
+    "min_lr_ratio": ("scheduler",),
+    "kv_heads": ("heads",),
+    "lora_alpha": ("lora", "lora_rank"),
+}
+
+
+class Verdict(NamedTuple):
+    headline: str
+    effects: list[str]
+    notes: list[str]
+
+
+def make_verdict(findings: Findings) -> Verdict:
+    return Verdict(_headline(findings), _effects(findings), _notes(findings))
+
+
+def amount(interval: Interval) -> str:
+    """0.21 (0.19 to 0.23)"""
+    value, margin = interval
+    if margin is None:
+        return f"{value:.4f}"
+    digits = min(5, max(2, 1 - math.floor(math.log10(max(margin, 1e-9)))))
+    return f"{value:.{digits}f} ({value - margin:.{digits}f} to {value + margin:.{digits}f})"
+
+
+def _headline(findings: Findings) -> str:
+    if not findings.ranked:
+        return "No verdict: no setting has finished without diverging."
+    best, *others = findings.ranked
+    seeds = plural(len(best.finished), "seed")
+    score = f"a mean best {METRIC_NAMES[findings.metric]} of {best.mean:.4f} over {seeds}"
+    opening, tied = (
+        f"Best: {best.label}, with {score}.",
+        [s for s in others if not (s.behind and s.behind.is_real)],
+    )
+    if not others:
+        return f"{opening} There is nothing to compare it with."
+    if findings.noise is None:
+        return f"{opening} With one seed the noise is unknown, so any gap may be chance."
+    if not tied:
+        return (
+            f"{opening} It beats {'the other setting' if len(others) == 1 else f'all {len(others)} others'}."
+        )
+    if len(tied) == len(others):
+        return f"{opening} It can't be told apart from any other setting."
+    beaten = f"{len(others) - len(tied)} of the {len(others)} others"
+    return f"{opening} It beats {beaten}, and can't be told apart from the rest."
+
+
+def _effects(findings: Findings) -> list[str]:
+    seeds, sentences = min((len(setting.finished) for setting in findings.ranked), default=0), []
+    for axis, values in findings.axes.items() if len(findings.ranked) > 1 else ():
+        effects = [effect for effect in findings.effects if effect.axis == axis]
+        if not effects:
+            sentences.append(
+                f"No two ranked settings differ in {flag_name(axis)} alone, so its effect is unknown."
+            )
+            continue
+        losses, wins = (
+            Counter(effect.worse for effect in effects),
+            Counter(effect.better for effect in effects),
+        )
+        best = min(values, key=lambda value: (not wins[value], losses[value], -wins[value]))
+        shown = sorted((e for e in effects if best in (e.better, e.worse)), key=lambda e: e.gain.estimate)
+        sentences += [_effect(effect, seeds) for effect in shown]
+        for effect in effects:
+            if effect.reversal:
+                (here, gain), (there, loss) = effect.reversal
+                sentences.append(
+                    f"Reversal: {phrase(axis, effect.better)} beat {phrase(axis, effect.worse)} by "
+                    f"{amount(gain)} "
+                    f"with {label(here)}, but lost by {amount(Interval(-loss.estimate, loss.margin))} "
+                    f"with {label(there)}."
+                )
+    return sentences
+
+
+def _effect(effect: Effect, seeds: int) -> str:
+    better, worse, gain = phrase(effect.axis, effect.better), phrase(effect.axis, effect.worse), effect.gain
+    on_average = " on average" * bool(effect.reversal)
+    if gain.margin is None:
+        return f"{better} was ahead of {worse} by {amount(gain)}, which may be noise."
+    if gain.is_real:
+        return f"{better} beat {worse} by {amount(gain)}{on_average}."
+    needed, opening = seeds_to_resolve(gain, seeds), f"{better} and {worse} can't be told apart{on_average}"
+    if needed > MOST_SEEDS_WORTH_NAMING:
+        return f"{opening} with {plural(seeds, 'seed')}; any gap is under {gain.estimate + gain.margin:.2g}."
+    return f"{opening} with {plural(seeds, 'seed')}; about {needed} would resolve {gain.estimate:.2g}."
+
+
+def _notes(findings: Findings) -> list[str]:
+    notes = _scope(findings) if findings.ranked else []
+    if findings.metric != "val_loss":
+        notes.append(
+            "Tokenizers or sequence lengths differ, so runs are compared in bits per byte of the same text."
+        )
+    if findings.noise is not None and len(findings.ranked) > 1:
+        notes.append(
+            f"Seed noise is {findings.noise:.2g} (one deviation). All intervals hold together at 95%."
+        )
+    if len({tuple(trial.seed for trial in setting.finished) for setting in findings.ranked}) > 1:
+        notes.append(
+            "The settings have finished different seeds. Means allow for that where they share some."
+        )
+    notes += [
+        f"Far noisier than the rest, so judged by its own noise: {s.label}."
+        for s in findings.ranked
+        if s.is_noisy
+    ]
+    notes += [f"Not ranked, {setting.unranked_because}: {setting.label}." for setting in findings.unranked]
+    notes += [f"Skipped, {label(point)}: {reason}." for point, reason in findings.skipped]
+    notes += [
+        f"Failed: {t.folder.name}, {t.message.rstrip('.')}." for t in findings.trials if t.status == "failed"
+    ]
+    if waiting := sum(trial.status in ("unfinished", "not started") for trial in findings.trials):
+        notes.append(f"The ranking leaves out {plural(waiting, 'unfinished run')}, and may still change.")
+    if scores := findings.test_scores:
+        notes.append(
+            f"On the test data, best/ has a loss of {scores['loss']:.4f}: {scores['bits_per_byte']:.3f} "
+            "bits per byte."
+        )
+    return notes
+
+
+def _scope(findings: Findings) -> list[str]:
+    """What the verdict holds for."""
+    plans = [planned(trial) for trial in findings.trials if trial.config]
+    is_tuned = any("base" in trial.config.get("fingerprints", ()) for trial in findings.trials)
+    recipes = (
+        "AdamW on trained weights" if is_tuned else " and ".join(sorted({plan["recipe"] for plan in plans}))
+    )
+    rates, notes = sorted({plan["lr"] for plan in plans}), [f"Recipe: {recipes}."]
+    if len(rates) == 1:
+        notes[0] += f" Only one learning rate was tried ({rates[0]:g}), and another could change the verdict."
+    elif "lr" not in findings.axes:
+        notes[0] += " Each setting had only one learning rate, and another could change the verdict."
+    elif (rate := planned(findings.ranked[0].finished[0])["lr"]) in (rates[0], rates[-1]):
+        notes[0] += (
+            f" The best rate is the {'lowest' if rate == rates[0] else 'highest'} one tried: look beyond it."
+        )
+    unnamed = [
+        flag_name(name)
+        for name in plans[0]
+        if len({value_text(plan[name]) for plan in plans}) > 1
+        and not {name, *FOLLOW_FROM.get(name, ())} & findings.axes.keys()
+    ]
+    return notes + [f"The settings also differ in {', '.join(unnamed)}, which changed with the axes."] * bool(
+        unnamed
+    )

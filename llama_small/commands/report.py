@@ -1,0 +1,25 @@
+"""Compare runs, finished or not, as `ablate` compares its cells."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from llama_small.commands.flags import Parser
+from llama_small.startup import importing
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("report RUN...", __doc__)
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN", help="runs, folders of runs, or one study"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=None, metavar="PATH", help="default: the study, or runs/report"
+    )
+    parser.add_json()
+    flags = parser.given(arguments)
+    with importing():
+        from llama_small.ablation.assemble import report
+
+    text, results = report(flags["runs"], flags["out"])
+    print(json.dumps(results) if flags["json"] else text)
