@@ -28,7 +28,9 @@ class Objective(nn.Module):
     def __init__(self, model: Llama, hardware: Hardware, layout: Layout) -> None:
         super().__init__()
         self.model, self._hardware, self._layout = model, hardware, layout
-        self._head_loss = HeadLoss(hardware.dtype, partial(hardware.compiled, dynamic=True))
+        self._head_loss = HeadLoss(
+            hardware.dtype, partial(hardware.compiled, dynamic=True) if hardware.compiles else None
+        )
         self._dropping = [m for m in model.modules() if isinstance(m, LoraLinear) and m.dropout_rate]
         self._packed = PackedAttention()
         # Lengths change with every pass, so the compiler is kept from seeing them.

@@ -6,7 +6,8 @@ import torch
 
 from llama_small.config.generation import GenerationSettings
 from llama_small.generation.decoder import Decoder
-from llama_small.generation.sampling import likeliest, penalize_
+from llama_small.generation.sampling import penalize_
+from llama_small.model.ranking import likeliest
 from llama_small.model.transformer import Llama
 
 

@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from llama_small.model.cache import Cache
-from llama_small.model.transformer import EMBEDDING, Llama
+from llama_small.model.transformer import Llama
 
 PREFILL_TOKENS = 1024
 
 
 class Decoder:
     def __init__(self, model: Llama, prompts: Sequence[Sequence[int]]) -> None:
-        table = model.get_parameter(EMBEDDING)
-        self._model, self._device, self._context = model, table.device, model.architecture.context
-        self._cache = Cache(model.architecture, len(prompts), table.dtype, table.device)
+        self._model, self._device, self._context = model, model.frequencies.device, model.architecture.context
+        self._cache = Cache(model.architecture, len(prompts), self._device)
         self._windows: list[list[int]] = [[] for _ in prompts]  # what the model sees of each row
         self._uncached: set[int] = set()
         for row, prompt in enumerate(prompts):

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from llama_small.config.generation import GenerationSettings
-
-BLOCK = 64
+from llama_small.model.ranking import likeliest
 
 
 def choose(logits: Tensor, settings: GenerationSettings, draws: Sequence[float]) -> list[int]:
@@ -22,24 +21,6 @@ def choose(logits: Tensor, settings: GenerationSettings, draws: Sequence[float])
     last = torch.searchsorted(totals, totals[:, -1:] * settings.top_p)
     drawn = torch.searchsorted(totals, totals.gather(1, last) * totals.new_tensor(draws)[:, None])
     return pieces.gather(1, drawn).flatten().tolist()
-
-
-def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """A faster `topk`: the maxima of blocks are vectorized, and rule most blocks out."""
-
-    def top(values: Tensor) -> tuple[Tensor, Tensor]:
-        return (
-            values.max(-1, keepdim=True) if count == 1 else values.topk(count)
-        )  # max takes the first of equals.
-
-    if logits.size(1) < 4 * BLOCK * count:
-        return top(logits)
-    if spare := -logits.size(1) % BLOCK:
-        logits = torch.nn.functional.pad(logits, (0, spare), value=-torch.inf)
-    blocks = logits.unflatten(1, (-1, BLOCK))
-    _, best_blocks = top(blocks.amax(-1))
-    ranked, places = top(blocks.take_along_dim(best_blocks[:, :, None], 1).flatten(1))
-    return ranked, best_blocks.gather(1, places // BLOCK) * BLOCK + places % BLOCK
 
 
 def penalize_(scores: Tensor, histories: Sequence[Sequence[int]], penalty: float) -> Tensor:

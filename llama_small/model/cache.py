@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +15,10 @@ SPARE_POSITIONS = 128
 
 
 class Cache:
-    def __init__(
-        self, architecture: Architecture, rows: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def __init__(self, architecture: Architecture, rows: int, device: torch.device) -> None:
         # For each layer: (keys or values, row, KV head, position, head_dim).
         shape = (2, rows, architecture.kv_heads, 0, architecture.head_dim)
-        self._layers = [torch.zeros(shape, dtype=dtype, device=device) for _ in range(architecture.layers)]
+        self._layers = [torch.zeros(shape, device=device) for _ in range(architecture.layers)]
         self._context, self._device = architecture.context, device
 
     def filling(self, rows: Sequence[int], length: int) -> list[Attend]:
@@ -28,7 +27,7 @@ class Cache:
         index = torch.tensor(rows, device=self._device)
 
         def attend(layer: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            layer[:, index, :, :length] = torch.stack([k, v]).to(layer.dtype)
+            layer[:, index, :, :length] = torch.stack([k, v])
             return attend_causally(q, k, v)
 
         return [partial(attend, layer) for layer in self._layers]
@@ -37,22 +36,19 @@ class Cache:
         """For a pass over one new position in each row."""
         length = max(positions) + 1
         self._make_room(length)
-        rows: slice | Tensor = slice(None)
-        places: int | Tensor = length - 1
-        visible = None
-        if min(positions) + 1 < length:
-            rows = torch.arange(len(positions), device=self._device)
-            places = torch.tensor(positions, device=self._device)
-            visible = torch.arange(length, device=self._device) <= places.view(-1, 1, 1, 1)
-
-        def attend(layer: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = layer[:, :, :, :length]
-            keys[rows, :, places], values[rows, :, places] = k[:, :, 0], v[:, :, 0]
-            # The queries that share a KV head pass for its positions, so the keys are read once.
-            grouped = q.reshape(len(q), keys.size(1), -1, q.size(-1))
-            return F.scaled_dot_product_attention(grouped, keys, values, visible).reshape(q.shape)
-
-        return [partial(attend, layer) for layer in self._layers]
+        if min(positions) + 1 == length:
+            return [
+                partial(_attend_next, layer, length, (..., length - 1, slice(None)), None)
+                for layer in self._layers
+            ]
+        rows, places = torch.tensor([range(len(positions)), positions], device=self._device)
+        hidden = torch.where(
+            torch.arange(length, device=self._device) > places.view(-1, 1, 1, 1), -torch.inf, 0
+        )
+        return [
+            partial(_attend_next, layer, length, (rows, slice(None), places), hidden)
+            for layer in self._layers
+        ]
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for layer in self._layers if sources else ():
@@ -66,3 +62,13 @@ class Cache:
             more = min(self._context, length + max(SPARE_POSITIONS, length // 4)) - room
             for index, layer in enumerate(self._layers):
                 self._layers[index] = F.pad(layer, (0, 0, 0, more))
+
+
+def _attend_next(
+    layer: Tensor, length: int, place: Any, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    keys, values = layer.narrow(3, 0, length).unbind()
+    keys[place], values[place] = k.squeeze(2), v.squeeze(2)
+    # The queries that share a KV head pass for its positions, so the keys are read once.
+    grouped = q.reshape(*keys.shape[:2], -1, q.size(-1))
+    return F.scaled_dot_product_attention(grouped, keys, values, mask).reshape(q.shape)

@@ -6,12 +6,11 @@ from typing import Any
 
 import gguf
 import numpy as np
-from torch import Tensor
 
 from llama_small import storage
 from llama_small.config.architecture import Architecture
 from llama_small.model.folder import stored_name
-from llama_small.model.layers import rope_frequencies
+from llama_small.model.layers import interleaved, rope_frequencies
 from llama_small.model.stored import StoredModel
 from llama_small.tokenizer.gguf_vocabulary import add_vocabulary
 from llama_small.tokenizer.loading import as_json
@@ -35,7 +34,7 @@ def write_gguf(model: StoredModel, path: Path, type_name: str) -> None:
     their_names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.layers)
     for name, weight in model.weights().items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            weight = _interleaved(weight, shape.head_dim)
+            weight = interleaved(weight, shape.head_dim)  # llama.cpp rotates neighbouring channels.
         kind = matrix_type if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
         if weight.size(-1) % gguf.GGML_QUANT_SIZES[kind][0]:  # Its rows don't fill whole blocks.
             kind = gguf.GGMLQuantizationType.F16
@@ -63,8 +62,3 @@ def _add_architecture(writer: Any, shape: Architecture) -> None:
     if shape.rope_scaling:
         unscaled = rope_frequencies(dataclasses.replace(shape, rope_scaling=None))
         writer.add_tensor("rope_freqs.weight", (unscaled / rope_frequencies(shape)).numpy())
-
-
-def _interleaved(weight: Tensor, head_dim: int) -> Tensor:
-    """llama.cpp rotates neighbouring channels, where we pair the two halves of a head."""
-    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)

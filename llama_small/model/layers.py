@@ -49,6 +49,11 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
+def interleaved(weight: Tensor, head_dim: int) -> Tensor:
+    """A query or key matrix whose paired channels are neighbours."""
+    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
 def attend_causally(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal attention with grouped queries."""
     length, group = q.size(2), q.size(1) // k.size(1)
@@ -82,13 +87,16 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(dim, architecture.kv_heads * self.head_dim, bias=False)
         self.o_proj = nn.Linear(dim, dim, bias=False)
 
-    def forward(self, x: Tensor, rope: Tensor, attend: Attend) -> Tensor:
-        # (batch, time, dim) -> (batch, heads, time, head_dim)
+    def heads(self, x: Tensor, rope: Tensor) -> list[Tensor]:
+        """(batch, time, dim) to queries, keys and values, each (batch, heads, time, head_dim)."""
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        return self.o_proj(attend(rotate(q, rope), rotate(k, rope), v).transpose(1, 2).flatten(2))
+        return [rotate(q, rope), rotate(k, rope), v]
+
+    def forward(self, x: Tensor, rope: Tensor, attend: Attend) -> Tensor:
+        return self.o_proj(attend(*self.heads(x, rope)).transpose(1, 2).flatten(2))
 
 
 class SwiGLU(nn.Module):
@@ -98,5 +106,9 @@ class SwiGLU(nn.Module):
         self.up_proj = nn.Linear(dim, hidden_dim, bias=False)
         self.down_proj = nn.Linear(hidden_dim, dim, bias=False)
 
+    def project(self, x: Tensor) -> list[Tensor]:
+        return [self.gate_proj(x), self.up_proj(x)]
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.project(x)
+        return self.down_proj(F.silu(gate) * up)

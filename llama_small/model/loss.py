@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llama_small.model.ranking import likeliest
+
 # Enough tokens for efficient matrix products, within a bound on the buffer.
 CHUNK_LOGITS = {"cpu": 1 << 25, "mps": 1 << 26, "cuda": 1 << 28}
+CACHED_LOGITS = 1 << 19
 
 
 def exponentiate_(logits: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -25,19 +28,33 @@ def exponentiate_(logits: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tenso
 
 def score_logits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether its target is the likeliest piece."""
-    scores, pieces = logits.float(), torch.arange(logits.size(1), device=logits.device).float()
-    top = scores.amax(-1, keepdim=True)
-    likeliest = torch.where(scores == top, pieces, torch.inf).amin(-1)  # argmax, which doesn't vectorize
-    losses = (scores - top).exp().sum(-1, keepdim=True).log() + top - scores.gather(1, targets[:, None])
-    return losses[:, 0], likeliest == targets
+    scores = logits.float()
+    return -scores.log_softmax(-1).gather(1, targets[:, None])[:, 0], likeliest(scores, 1)[1][:, 0] == targets
+
+
+def _a_few_rows_at_a_time(kernel: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Any]:
+    """Without a compiler to fuse them, a kernel's passes at least stay in a CPU's cache."""
+
+    def call(logits: Tensor, other: Tensor | None) -> Any:
+        size = max(1, CACHED_LOGITS // logits.size(1)) if logits.is_cpu else len(logits)
+        is_by_row = other is not None and not other.is_floating_point()
+        stretches = (slice(start, start + size) for start in range(0, len(logits), size))
+        results = [
+            kernel(logits[rows], other[rows] if other is not None and is_by_row else other)
+            for rows in stretches
+        ]
+        return tuple(map(torch.cat, zip(*results, strict=True)))
+
+    return call
 
 
 class HeadLoss:
     """`hidden` is (tokens, dim), `head` is (pieces, dim), and products run in `dtype`."""
 
-    def __init__(self, dtype: torch.dtype, compiled: Callable[[Any], Any] = lambda kernel: kernel) -> None:
+    def __init__(self, dtype: torch.dtype, compiled: Callable[[Any], Any] | None = None) -> None:
         self.dtype, self._buffer = dtype, torch.empty(0)
-        self._exponentiate_, self._score_logits = compiled(exponentiate_), compiled(score_logits)
+        fused = compiled or _a_few_rows_at_a_time
+        self._exponentiate_, self._score_logits = fused(exponentiate_), fused(score_logits)
 
     def __call__(
         self, hidden: Tensor, head: Tensor, targets: Tensor, offsets: Tensor | None = None

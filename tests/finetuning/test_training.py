@@ -175,3 +175,17 @@ def test_wandb_gets_the_curves_offline(tuning, monkeypatch):
     (log,) = result.folder.glob("wandb/offline-run-*/*.wandb")
     for expected in ("my-project", "validation/loss", repr(result.summary["final_val_loss"])):
         assert expected.encode() in log.read_bytes()
+
+
+def test_packed_attention_in_bf16_follows_the_librarys_in_fp32_forward_and_backward():
+    generator, packed = torch.Generator().manual_seed(0), PackedAttention()
+    packed.lengths = (1, 300, 128, 7)
+    inputs = [
+        torch.randn(1, 436, heads, 8, generator=generator).transpose(1, 2).requires_grad_()
+        for heads in (6, 2, 2)
+    ]
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        output = packed.attend(*(part.to(dtype) for part in inputs)).float()
+        results.append([output, *torch.autograd.grad(output, inputs, inputs[0].detach())])
+    assert_close(*results, atol=0.08, rtol=0.03)
