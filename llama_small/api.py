@@ -6,6 +6,7 @@ model = load(train(data="corpus/", max_tokens=1e6).folder)
 print(model.generate("Once upon a time", temperature=0), model.evaluate("test.txt"))
 """
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -15,22 +16,23 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from llama_small.config.fields import OneOf
-from llama_small.config.generation import GGUF_TYPES, GenerationSettings
+from llama_small.config.fields import refuse_unknown
+from llama_small.config.generation import GGUF_TYPES, GenerationSettings, ScoringSettings
 from llama_small.config.saved import settings_from_config
-from llama_small.config.settings import DataSettings, ExecutionSettings, Settings
+from llama_small.config.settings import READING_SETTINGS, DataSettings, ExecutionSettings, Settings, names_in
 from llama_small.errors import UserError, require
 from llama_small.generation.writer import Completion, Prompt, Writer
 from llama_small.hardware import choose_device, prepare_hardware
 from llama_small.model.stored import StoredModel
 
 if TYPE_CHECKING:
-    from llama_small.evaluation.likelihood import Likelihood
+    from llama_small.evaluation.text_scores import Scores
     from llama_small.training.assemble import Result
 
 __all__ = ["Completion", "Model", "UserError", "load", "train"]
 
 Location = str | PathLike[str]
+ANSWER_TOKENS = 400
 
 
 class Model:
@@ -43,28 +45,52 @@ class Model:
 
     def stream(self, prompt: Prompt = "", *, raw: bool = False, **settings: Any) -> Iterator[str]:
         """The same, as it comes."""
-        if (checked := GenerationSettings(**settings)).num_samples > 1:
+        if (checked := _decoding(settings)).num_samples > 1:
             raise UserError("several samples need `complete`, which keeps them apart.")
         return (update.text for update in self.writer.stream([prompt], checked, raw) if update.text)
 
     def complete(self, prompts: Iterable[Prompt], *, raw: bool = False, **settings: Any) -> list[Completion]:
         """Many prompts, decoded in batches. Each one's `num_samples` completions come in turn."""
         listed = [prompts] if isinstance(prompts, str) else prompts
-        return list(self.writer.complete(listed, GenerationSettings(**settings), raw))
+        return list(self.writer.complete(listed, _decoding(settings), raw))
 
-    def evaluate(self, *data: Location, seq_len: int | None = None, **settings: Any) -> "Likelihood":
+    def evaluate(self, *data: Location, **settings: Any) -> "Scores":
+        """Over all of the text, or over the responses of examples."""
         from llama_small.evaluation.text_scores import score_files
 
-        files = DataSettings(data=tuple(fspath(location) for location in data), **settings)
-        return score_files(self.stored, files, self._execution, seq_len)[0]
+        refuse_unknown(
+            settings,
+            [*READING_SETTINGS, *names_in(ScoringSettings), "compile", "micro_batch_size"],
+            "the loss",
+        )
+        execution = ExecutionSettings.among(vars(self._execution) | settings)
+        return score_files(self.stored, _files(data, settings), execution, ScoringSettings.among(settings))
+
+    def check_answers(
+        self, task: str, *data: Location, predictions: Location | None = None, **settings: Any
+    ) -> dict[str, Any]:
+        """Accuracy on gsm8k or game24. One sample is greedy."""
+        from llama_small.evaluation.answers import TASKS
+        from llama_small.evaluation.tasks import read_problems, score_task
+
+        known = [*READING_SETTINGS, *names_in(GenerationSettings), "prompt_field", "response_field"]
+        refuse_unknown(settings, known, "a task")
+        if task not in TASKS:
+            raise UserError(f"no task {task!r}: choose from {', '.join(TASKS)}.")
+        decoding = GenerationSettings.among({"max_new_tokens": ANSWER_TOKENS} | settings)
+        if decoding.num_samples == 1 and "temperature" not in settings:
+            decoding = replace(decoding, temperature=0)
+        file = _new_file(predictions or time.strftime(f"runs/{task}-%Y%m%d-%H%M%S.jsonl"))
+        problems = read_problems(TASKS[task], _files(data, settings), ScoringSettings.among(settings).fields)
+        return score_task(self.writer, TASKS[task], problems, decoding, file)
 
     def export_gguf(self, path: Location, type: str = "f16") -> None:
         require("gguf", "exporting")
         from llama_small.model.gguf_file import write_gguf
 
-        if (file := Path(path).expanduser()).exists():
-            raise UserError(f"{file} exists. Move it, or name another file.")
-        write_gguf(self.stored, file, OneOf(GGUF_TYPES)(type))
+        if type not in GGUF_TYPES:
+            raise UserError(f"no type {type!r}: choose from {', '.join(GGUF_TYPES)}.")
+        write_gguf(self.stored, _new_file(path), type)
 
     @cached_property
     def writer(self) -> Writer:
@@ -83,3 +109,18 @@ def train(config: Location | None = None, **settings: Any) -> "Result":
     from llama_small.training import assemble
 
     return assemble.train(settings_from_config(Path(config), settings) if config else Settings.of(**settings))
+
+
+def _decoding(settings: dict[str, Any]) -> GenerationSettings:
+    refuse_unknown(settings, names_in(GenerationSettings), "generation")
+    return GenerationSettings(**settings)
+
+
+def _files(data: Iterable[Location], settings: dict[str, Any]) -> DataSettings:
+    return DataSettings.among(settings | {"data": [fspath(location) for location in data]})
+
+
+def _new_file(path: Location) -> Path:
+    if (file := Path(path).expanduser()).exists():
+        raise UserError(f"{file} exists. Move it, or name another file.")
+    return file

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,14 +62,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if content.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise NewerFormatError(f"{path} was written by a newer llama_small. Upgrade to open it.")
     return content
-
-
-def checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            value = zlib.crc32(block, value)
-    return value
 
 
 class NewerFormatError(UserError):

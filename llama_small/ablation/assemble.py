@@ -1,11 +1,13 @@
 """From flags to a verdict: the grid, its plan, the training, and the report."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from llama_small.ablation.final_test import FinalTest, saved_scores
+from llama_small.ablation.final_test import FinalTest, with_test_scores
 from llama_small.ablation.findings import analyse
 from llama_small.ablation.grid import Cell, make_grid
+from llama_small.ablation.naming import plural
 from llama_small.ablation.preview import cell_seconds, describe_grid, grid_seconds
 from llama_small.ablation.report import write_report
 from llama_small.ablation.runner import share_machine, train_cells
@@ -25,7 +27,7 @@ def ablate(flags: dict[str, Any], settings: GridSettings, out: Path) -> Outcome:
     if flags.get("wandb"):
         require("wandb", "--wandb")
     study = Study(out)
-    grid = make_grid(flags, settings.seeds, settings.nproc_per_node, study.reference)
+    grid = make_grid(flags, settings.seeds, settings.nproc_per_node, study.earlier)
     study.check(grid)
     test = FinalTest(settings.test_data, grid.cells[0].experiment.settings) if settings.test_data else None
     named = study.names(grid) if settings.dry_run else study.adopt(grid)
@@ -33,6 +35,9 @@ def ablate(flags: dict[str, Any], settings: GridSettings, out: Path) -> Outcome:
     cells = list(unfinished.values())
     machine = share_machine(settings, cells or grid.cells)
     plan = describe_grid(grid, cells, machine)
+    if others := sum(is_settled(cell) for cell in study.path.glob("cells/*") if cell.name not in named):
+        together = f"`llama-small report {study.path / 'cells'}` compares them all"
+        plan += f"\nThis grid's report leaves out {plural(others, 'earlier cell')}; {together}."
     if settings.dry_run:
         facts = [_planned(cell, is_done=name not in unfinished) for name, cell in named.items()]
         seconds = grid_seconds(cells, machine) if cells else 0
@@ -44,12 +49,21 @@ def ablate(flags: dict[str, Any], settings: GridSettings, out: Path) -> Outcome:
     )
     train_cells(study, {name: named[name] for name in order}, machine)
     say()
-    return _report_study(study, study.path, test)
+    with study.locked():
+        findings = analyse(study.trials(), study.saved["skipped"])
+        study.keep_best(findings.winner)
+        is_complete = all(trial.status not in ("unfinished", "not started") for trial in findings.trials)
+        if test and findings.winner and is_complete:
+            test.score(study, findings.winner)
+        return write_report(with_test_scores(findings, study), study.path)
 
 
 def report(runs: list[Path], out: Path | None) -> Outcome:
     if len(runs) == 1 and (runs[0] / STUDY_FILE).exists():
-        return _report_study(Study(runs[0]), out or runs[0])
+        study = Study(runs[0])
+        findings = analyse(study.trials(), study.saved["skipped"])
+        with study.locked() if not out else nullcontext():
+            return write_report(with_test_scores(findings, study), out or study.path)
     if out and (out / STUDY_FILE).exists():
         raise UserError(f"--out {out} is a study, which has its own report. Name another folder.")
     return write_report(analyse(find_trials(runs), []), out or Path("runs", "report"))
@@ -64,14 +78,3 @@ def _planned(cell: Cell, is_done: bool) -> dict[str, Any]:
         "tokens": plan.tokens,
         "is_done": is_done,
     }
-
-
-def _report_study(study: Study, out: Path, test: FinalTest | None = None) -> Outcome:
-    with study.locked():
-        findings = analyse(study.trials(), study.saved["skipped"])
-        if winner := findings.winner:
-            study.keep_best(winner)
-            if test and all(trial.status not in ("unfinished", "not started") for trial in findings.trials):
-                test.score(study, winner)
-            findings.test_scores = saved_scores(study, winner)
-        return write_report(findings, out)

@@ -1,12 +1,16 @@
 """Scoring a study's winner, once, on text that played no part in choosing it."""
 
+import hashlib
 from dataclasses import replace
 from typing import Any
 
 from llama_small import storage
+from llama_small.ablation.findings import Findings
 from llama_small.ablation.study import Study
 from llama_small.ablation.trials import Trial
+from llama_small.config.generation import ScoringSettings
 from llama_small.config.settings import Settings
+from llama_small.data.files import DataFile
 from llama_small.data.sources import find_sources, source_to_score
 from llama_small.errors import UserError
 from llama_small.evaluation.text_scores import score_files
@@ -21,23 +25,35 @@ class FinalTest:
         self._settings = settings
         self._data = replace(settings.data, data=locations, weights=(), max_documents=None)
         self._source, (training, validation) = source_to_score(self._data), find_sources(settings.data)
-        used = {file.identity for source in filter(None, [*training, validation]) for file in source.files}
+        used = [file for source in filter(None, [*training, validation]) for file in source.files]
         for file in self._source.files:
-            if file.identity in used:
+            if any(_is_copy(file, other) for other in used):
                 raise UserError(f"--test-data {file.name} is also trained or validated on. Name other text.")
 
     def score(self, study: Study, winner: Trial) -> None:
         wanted, tuning = {"winner": winner.folder.name, "data": self._source.key}, self._settings.tuning
         if not wanted.items() <= _saved(study).items():
             seq_len = winner.config["requested" if tuning else "settings"]["seq_len"]
-            model, fields = StoredModel(str(study.path / "best")), tuning.fields if tuning else None
-            scores, _ = score_files(model, self._data, self._settings.execution, seq_len, fields)
-            storage.write_json(study.path / TEST_FILE, wanted | {"scores": vars(scores)})
+            scoring = ScoringSettings.among((vars(tuning) if tuning else {}) | {"seq_len": seq_len})
+            scores = score_files(
+                StoredModel(str(study.path / "best")), self._data, self._settings.execution, scoring
+            )
+            storage.write_json(
+                study.path / TEST_FILE, wanted | {"name": self._source.name, "scores": vars(scores)}
+            )
 
 
-def saved_scores(study: Study, winner: Trial) -> dict[str, float] | None:
-    saved = _saved(study)
-    return saved["scores"] if saved.get("winner") == winner.folder.name else None
+def with_test_scores(findings: Findings, study: Study) -> Findings:
+    if findings.winner and (saved := _saved(study)).get("winner") == findings.winner.folder.name:
+        return replace(findings, test_name=saved["name"], test_scores=saved["scores"])
+    return findings
+
+
+def _is_copy(first: DataFile, second: DataFile) -> bool:
+    if first.identity == second.identity or first.size != second.size:
+        return first.identity == second.identity
+    with first.open() as one, second.open() as other:
+        return hashlib.file_digest(one, "sha256").digest() == hashlib.file_digest(other, "sha256").digest()
 
 
 def _saved(study: Study) -> dict[str, Any]:

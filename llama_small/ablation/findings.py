@@ -20,7 +20,8 @@ class Setting:
     points: list[Point]
     trials: list[Trial]
     unranked_because: str = ""
-    mean: float = 0.0
+    plain_mean: float = 0.0
+    mean: float = 0.0  # with an estimate in place of each seed that only other settings have
     behind: Interval | None = None  # the best setting
     is_noisy: bool = False
 
@@ -45,6 +46,8 @@ class Effect:
     worse: str
     gain: Interval
     by_match: list[tuple[Point, Interval]]
+    seeds: int
+    seeds_needed: int | None  # to tell the two apart, if they aren't yet and it is within reach
 
     @property
     def reversal(self) -> tuple[tuple[Point, Interval], tuple[Point, Interval]] | None:
@@ -64,6 +67,7 @@ class Findings:
     skipped: list[tuple[Point, str]]
     effects: list[Effect] = field(default_factory=list)
     noise: float | None = None
+    test_name: str = ""
     test_scores: dict[str, float] | None = None
 
     @property
@@ -134,13 +138,19 @@ def _compare(findings: Findings) -> None:
     best = int(comparison.means.argmin())
     for index, setting in enumerate(settings):
         setting.mean, setting.is_noisy = float(comparison.means[index]), bool(comparison.is_noisy[index])
+        setting.plain_mean = float(np.nanmean(scores[index]))
         setting.behind = comparison.difference([(index, best)]) if index != best else None
     for (axis, better, worse), pairs in matches.items():
         if fmean(comparison.means[b] - comparison.means[a] for a, b in pairs) < 0:
             better, worse, pairs = worse, better, {(b, a): rest for (a, b), rest in pairs.items()}
         by_match = [(rest, comparison.difference([(b, a)])) for (a, b), rest in pairs.items()]
-        gain = comparison.difference([(b, a) for a, b in pairs])
-        findings.effects.append(Effect(axis, better, worse, gain, by_match))
+        compared = [(b, a) for a, b in pairs]
+        gain, count = (
+            comparison.difference(compared),
+            round(fmean(len(settings[i].finished) for pair in pairs for i in pair)),
+        )
+        needed = None if gain.is_real else comparison.seeds_to_resolve(compared, count)
+        findings.effects.append(Effect(axis, better, worse, gain, by_match, count, needed))
     findings.noise = comparison.deviation if comparison.freedom else None
     findings.ranked = sorted(settings, key=lambda setting: setting.mean)
 

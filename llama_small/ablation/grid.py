@@ -3,6 +3,7 @@
 import itertools
 import math
 import statistics
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -30,6 +31,13 @@ class Reference(NamedTuple):
     epochs: int
 
 
+class Earlier(NamedTuple):
+    """What a study already has."""
+
+    references: Sequence[Reference] = ()
+    identities: Collection[str] = ()
+
+
 @dataclass
 class Cell:
     experiment: Experiment
@@ -45,10 +53,7 @@ class Grid:
     skipped: list[tuple[Point, str]] = field(default_factory=list)
 
 
-def make_grid(
-    flags: dict[str, Any], seed_count: int | None, processes: int, reference: Reference | None
-) -> Grid:
-    """`reference` is the study's, if it has one: added values must leave the earlier cells as they are."""
+def make_grid(flags: dict[str, Any], seed_count: int | None, processes: int, earlier: Earlier) -> Grid:
     values = {name: value if name in AXES else [value] for name, value in flags.items()}
     seeds = _seeds(values.pop("seed", [0]), seed_count)
     if (count := len(seeds) * math.prod(map(len, values.values()))) > MOST_CELLS:
@@ -63,19 +68,24 @@ def make_grid(
     unpinned = [(point, inputs.experiment(settings)) for point, settings in asked]
     _refuse_other_validation(unpinned)
 
-    grid = Grid(
-        {axis: list(dict.fromkeys(point[axis] for point, _ in asked)) for axis in axes},
-        seeds,
-        reference or _reference([experiment for _, experiment in unpinned]),
-    )
+    values_of = {axis: list(dict.fromkeys(point[axis] for point, _ in asked)) for axis in axes}
+    # Added values must leave the earlier cells as they are. A grid that shares none starts afresh.
+    for reference in earlier.references:
+        grid = _filled(Grid(values_of, seeds, reference), unpinned)
+        if any(cell.experiment.identity in earlier.identities for cell in grid.cells):
+            return grid
+    return _filled(Grid(values_of, seeds, _reference([experiment for _, experiment in unpinned])), unpinned)
+
+
+def _filled(grid: Grid, unpinned: list[tuple[Point, Experiment]]) -> Grid:
     cells: dict[str, Cell] = {}
-    for seed, (point, experiment) in itertools.product(seeds, unpinned):
+    for seed, (point, experiment) in itertools.product(grid.seeds, unpinned):
         experiment = _pinned(experiment, grid.reference, seed)
         try:
             cell = cells.setdefault(experiment.identity, Cell(experiment, []))
             cell.points += [point] * (point not in cell.points)
         except WarmupError as error:
-            grid.skipped += [(point, str(error).split(". ")[0])] * (seed == seeds[0])
+            grid.skipped += [(point, str(error).split(". ")[0])] * (seed == grid.seeds[0])
     if not cells:
         raise UserError(f"every cell would be skipped: {grid.skipped[0][1]}.")
     grid.cells = list(cells.values())

@@ -5,12 +5,15 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import filelock
 import psutil
 import torch
 
@@ -21,12 +24,13 @@ from llama_small.ablation.trials import is_settled, read_trial
 from llama_small.config.grid import GridSettings
 from llama_small.config.saved import arguments_of
 from llama_small.config.settings import Settings
-from llama_small.console import printable, say
+from llama_small.console import Progress, printable, say
 from llama_small.errors import DivergedError, UserError
 from llama_small.hardware import choose_device, prepare_hardware
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import World
 from llama_small.training.memory import USABLE_SHARE, choose_micro_batch, memory_needed
+from llama_small.training.metrics import read_events
 from llama_small.training.signals import StoppedError, StopRequests
 
 ATTEMPT = "=== attempt\n"
@@ -67,35 +71,63 @@ def share_machine(settings: GridSettings, cells: list[Cell]) -> Machine:
     return Machine(jobs, processes, gpus, hardware.peak_flops() * min(processes, max(1, len(gpus)) / jobs))
 
 
+class _Claimed(NamedTuple):
+    name: str
+    claim: filelock.BaseFileLock
+    worker: "_Worker"
+
+
 def train_cells(study: Study, cells: dict[str, Cell], machine: Machine) -> None:
     """In the order given. Cells that another command holds are left to it."""
     workers = [_Worker(machine.environment(job), machine.processes) for job in range(machine.jobs)]
-    idle, waiting, running, done = list(workers), list(cells), dict[Future[int], Any](), 0
-    with ThreadPoolExecutor(machine.jobs) as threads, StopRequests(World(torch.device("cpu"))) as stop:
+    idle, free_cells, running = list(workers), _claim_in_turn(study, cells), dict[Future[int], _Claimed]()
+    steps = {name: _steps_done(study, name) for name in cells}
+    total = sum(cell.experiment.plan.steps for cell in cells.values())
+    with (
+        ThreadPoolExecutor(machine.jobs) as threads,
+        StopRequests(World(torch.device("cpu"))) as stop,
+        closing(Progress("step", total, "step", start=sum(steps.values()))) as progress,
+    ):
         try:
-            while (waiting or running) and not stop.received:
-                while idle and waiting:
-                    name = waiting.pop(0)
-                    claim = study.claim(name)
-                    if claim and is_settled(study.folder(name)):
-                        claim.release()
-                    elif claim:
-                        study.failure(name).unlink(missing_ok=True)
-                        worker, settings = idle.pop(), cells[name].experiment.settings
-                        training = threads.submit(worker.train, settings, study.folder(name), study.log(name))
-                        running[training] = name, claim, worker
-                for future in wait(running, timeout=0.2, return_when=FIRST_COMPLETED).done:
-                    name, claim, worker = running.pop(future)
-                    if not stop.received:
-                        done += 1
-                        say(f"[{done}/{len(cells)}] {_conclude(study, name, cells[name], future.result())}")
+            while not stop.received:
+                for name, claim in islice(free_cells, len(idle)):
+                    worker, settings = idle.pop(), cells[name].experiment.settings
+                    training = threads.submit(worker.train, settings, study.folder(name), study.log(name))
+                    running[training] = _Claimed(name, claim, worker)
+                if not running:
+                    return
+                ended = wait(running, timeout=0.2, return_when=FIRST_COMPLETED).done
+                for name, _, _ in running.values():
+                    earlier, steps[name] = steps[name], max(steps[name], _steps_done(study, name))
+                    progress.advance(steps[name] - earlier)
+                for training in ended if not stop.received else ():
+                    name, claim, worker = running.pop(training)
+                    say(_conclude(study, name, cells[name], training.result()))
                     claim.release()
                     idle.append(worker)
         finally:
             for worker in workers:  # One that is training saves its last step.
                 worker.stop()
-    if stop.received:
-        raise StoppedError(stop.received).at(f"in {study.path}")
+            wait(running)
+            for claimed in running.values():
+                claimed.claim.release()
+    raise StoppedError(stop.received).at(f"in {study.path}")
+
+
+def _claim_in_turn(study: Study, names: Iterable[str]) -> Iterator[tuple[str, filelock.BaseFileLock]]:
+    for name in names:
+        claim = study.claim(name)
+        if claim and is_settled(study.folder(name)):
+            claim.release()
+        elif claim:
+            study.failure(name).unlink(missing_ok=True)
+            yield name, claim
+
+
+def _steps_done(study: Study, name: str) -> int:
+    return max(
+        (event["step"] for event in read_events(study.folder(name) / "metrics.jsonl", 1024)), default=0
+    )
 
 
 def _conclude(study: Study, name: str, cell: Cell, exit_code: int) -> str:
@@ -144,7 +176,6 @@ class _Worker:
         self._is_stopped = True
         if self._process:
             self._process.terminate()
-            self._process.wait()
 
     def _start(self, module_and_arguments: list[str], **streams: Any) -> "subprocess.Popen[str]":
         command = [sys.executable, "-m", *module_and_arguments]

@@ -8,13 +8,16 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 ERROR_RATE = 0.05
 # Of that, what goes to effects averaged over several settings, where there are any. Pairs have the rest.
 AVERAGED_SHARE = 0.2
-# A setting keeps its own variance if this many times the typical one, and also far beyond chance.
+# A setting leaves the pool if its variance is this many times the typical one, and also far beyond chance.
 NOISY_RATIO, NOISY_CHANCE = 9, 0.002
+# A few seeds seldom prove that. So from this ratio on, a setting's own variance widens its intervals.
+DOUBTFUL_RATIO = 4
+MOST_SEEDS_WORTH_NAMING = 100
 
 
 class Interval(NamedTuple):
@@ -35,37 +38,55 @@ class Comparison:
         self.means, self._covariance = np.empty(len(scores)), np.zeros((len(scores), len(scores)))
         self.means[pooled], self._covariance[np.ix_(pooled, pooled)] = means, covariance
         self._own_variances, self._own_freedom = np.zeros(len(scores)), np.maximum(1, counts - 1)
-        for row in np.flatnonzero(self.is_noisy):
-            self.means[row] = np.nanmean(scores[row] - seed_effects)
-            self._own_variances[row] = np.nanvar(scores[row] - seed_effects, ddof=1) / counts[row]
+        for row in np.flatnonzero(counts > 1):
+            variance = np.nanvar(scores[row] - seed_effects, ddof=1) if len(scores) > 2 else 0.0
+            others = (self.deviation**2 * self.freedom - variance * (counts[row] - 1)) / max(
+                1, self.freedom - counts[row] + 1
+            )
+            if self.is_noisy[row]:
+                self.means[row], self._own_variances[row] = (
+                    np.nanmean(scores[row] - seed_effects),
+                    variance / counts[row],
+                )
+            elif variance > max(self.deviation**2, DOUBTFUL_RATIO * others):
+                self._own_variances[row] = (variance - self.deviation**2) / counts[row]
 
     def difference(self, pairs: list[tuple[int, int]]) -> Interval:
         """The mean of first minus second. One pair gets Tukey's interval, and an average Bonferroni's."""
+        estimate, error, freedom = self._contrast(pairs)
+        return Interval(estimate, self._multiple(pairs, freedom) * error if freedom else None)
+
+    def seeds_to_resolve(self, pairs: list[tuple[int, int]], seeds: int) -> int | None:
+        """With how many the margin would shrink to the difference seen so far."""
+        estimate, error, freedom = self._contrast(pairs)
+        if not freedom:
+            return None
+        counts, tail = (
+            np.arange(seeds + 1, MOST_SEEDS_WORTH_NAMING + 1),
+            special.stdtr(freedom, -self._multiple(pairs, freedom)),
+        )
+        # More seeds also pin the noise down. Student's t with the same tail stands in for the slow range.
+        multiples = -special.stdtrit(freedom * (counts - 1) / max(1, seeds - 1), tail)
+        return next(iter(counts[multiples * error * np.sqrt(seeds / counts) <= abs(estimate)].tolist()), None)
+
+    def _contrast(self, pairs: list[tuple[int, int]]) -> tuple[float, float, int]:
+        """Its estimate, its standard error, and the degrees of freedom of that."""
         weights = np.zeros(len(self.means))
         for first, second in pairs:
             weights[[first, second]] += [1 / len(pairs), -1 / len(pairs)]
-        estimate = float(weights @ self.means)
-        if not self.freedom:
-            return Interval(estimate, None)
         pooled, own = float(weights @ self._covariance @ weights), weights**2 * self._own_variances
-        freedom = self.freedom
-        if own.any():  # Welch and Satterthwaite's.
+        variance, freedom = max(0.0, pooled + own.sum()), self.freedom
+        if freedom and own.any():  # Welch and Satterthwaite's.
             freedom = max(
-                1, int((pooled + own.sum()) ** 2 / (pooled**2 / freedom + (own**2 / self._own_freedom).sum()))
+                1, min(freedom, int(variance**2 / (pooled**2 / freedom + (own**2 / self._own_freedom).sum())))
             )
+        return float(weights @ self.means), math.sqrt(variance), freedom
+
+    def _multiple(self, pairs: list[tuple[int, int]], freedom: int) -> float:
         averaged_rate = ERROR_RATE * AVERAGED_SHARE * bool(self._averaged_effects)
         if len(pairs) == 1:
-            multiple = _tukey(ERROR_RATE - averaged_rate, len(self.means), freedom)
-        else:
-            multiple = _student(averaged_rate / self._averaged_effects, freedom)
-        return Interval(estimate, multiple * math.sqrt(max(0, pooled + own.sum())))
-
-
-def seeds_to_resolve(interval: Interval, seeds: int) -> float:
-    """With how many the margin would shrink to the observed difference."""
-    if not (interval.estimate and interval.margin):
-        return math.inf
-    return max(seeds + 1, math.ceil(seeds * (interval.margin / interval.estimate) ** 2))
+            return _tukey(ERROR_RATE - averaged_rate, len(self.means), freedom)
+        return _student(averaged_rate / self._averaged_effects, freedom)
 
 
 def _fit(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, float]:

@@ -1,7 +1,9 @@
 """A study's folder: a run folder and a log for each cell, the grid, and the winner."""
 
 import dataclasses
+import filecmp
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,13 +12,13 @@ from typing import Any
 import filelock
 
 from llama_small import storage
-from llama_small.ablation.grid import Cell, Grid, Reference
+from llama_small.ablation.grid import Cell, Earlier, Grid, Reference
 from llama_small.ablation.naming import folder_name
 from llama_small.ablation.trials import Trial, read_trial
+from llama_small.console import say
 from llama_small.data.selection import RUN_FOLDER_MARK
 from llama_small.errors import UserError
 from llama_small.hub import WEIGHTS_FILE
-from llama_small.storage import checksum
 
 STUDY_FILE = "study.json"
 
@@ -30,11 +32,16 @@ class Study:
 
     @property
     def saved(self) -> dict[str, Any]:
-        return storage.read_json(self.path / STUDY_FILE) if (self.path / STUDY_FILE).exists() else {}
+        saved = storage.read_json(self.path / STUDY_FILE) if (self.path / STUDY_FILE).exists() else {}
+        if saved and not {"references", "cells"} <= saved.keys():
+            raise UserError(f"{self.path / STUDY_FILE} is not from a study of llama_small's.")
+        return saved
 
     @property
-    def reference(self) -> Reference | None:
-        return Reference(**saved["reference"]) if (saved := self.saved) else None
+    def earlier(self) -> Earlier:
+        return Earlier(
+            [Reference(**values) for values in self.saved.get("references", [])], self._folder_names()
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -54,14 +61,11 @@ class Study:
         """Make this the study's grid. Returns the cells by their folders' names."""
         with self.locked():
             self.check(grid)
-            if self.reference not in (None, grid.reference):
-                raise UserError(
-                    f"another command has just begun another grid in {self.path}. Run this again."
-                )
+            references = dict.fromkeys([grid.reference, *self.earlier.references])
             names = self.names(grid)
             saved = {
                 "validation": grid.cells[0].experiment.fingerprints["validation"],
-                "reference": grid.reference._asdict(),
+                "references": [reference._asdict() for reference in references],
                 "axes": grid.axes,
                 "skipped": grid.skipped,
                 "cells": {n: {"points": c.points, "seed": c.experiment.plan.seed} for n, c in names.items()},
@@ -74,7 +78,7 @@ class Study:
 
     def names(self, grid: Grid) -> dict[str, Cell]:
         """A cell keeps the folder that it had when the grid had other axes."""
-        earlier = {folder.name.rpartition("_")[2]: folder.name for folder in self.path.glob("cells/*")}
+        earlier = self._folder_names()
         return {
             earlier.get(one.identity) or folder_name(cell.points[0], one.plan.seed, one.identity): cell
             for cell in grid.cells
@@ -112,11 +116,26 @@ class Study:
             trials.append(trial)
         return trials
 
-    def keep_best(self, winner: Trial) -> None:
-        source, best = winner.folder / "best", self.path / "best"
+    def keep_best(self, winner: Trial | None) -> None:
+        best, source = self.path / "best", winner.folder / "best" if winner else None
+        if source and (not source.exists() or _has_same_weights(best, source)):
+            return
         if best.exists():
-            if checksum(best / WEIGHTS_FILE) == checksum(source / WEIGHTS_FILE):
-                return
-            storage.remove(best)  # It is a copy: its cell still has it.
-        with storage.atomically(best) as aside:
-            shutil.copytree(source, aside)
+            twins = (cell for cell in self.path.glob("cells/*/best") if _has_same_weights(best, cell))
+            if any(not filecmp.dircmp(best, twin).left_only for twin in twins):
+                storage.remove(best)
+            else:
+                kept = best.rename(Path(tempfile.mkdtemp(prefix="earlier-", dir=self.path), "best"))
+                say(f"The earlier best/ holds what no cell does, so it is now {kept}")
+        if source:
+            with storage.atomically(best) as aside:
+                shutil.copytree(source, aside)
+
+    def _folder_names(self) -> dict[str, str]:
+        """By their experiments' identities."""
+        return {folder.name.rpartition("_")[2]: folder.name for folder in self.path.glob("cells/*")}
+
+
+def _has_same_weights(first: Path, second: Path) -> bool:
+    files = first / WEIGHTS_FILE, second / WEIGHTS_FILE
+    return all(file.is_file() for file in files) and filecmp.cmp(*files, shallow=False)

@@ -26,7 +26,9 @@ def ranking_rows(findings: Findings) -> list[list[str]]:
         is_ranked = not setting.unranked_because
         trials = setting.finished if is_ranked else setting.trials
         best = (
-            f"{setting.mean:.4f}" if is_ranked else _mean([trial.best(findings.metric) for trial in trials])
+            f"{setting.plain_mean:.4f}"
+            if is_ranked
+            else _mean([trial.best(findings.metric) for trial in trials])
         )
         rows.append(
             [
@@ -93,7 +95,7 @@ def _setting(setting: Setting) -> dict[str, Any]:
     return {
         "setting": setting.points[0],
         "same_as": setting.points[1:],
-        "mean": setting.mean,
+        "mean": setting.plain_mean,
         "seeds": len(setting.finished),
         "behind_first": setting.behind and _interval(setting.behind),
         "is_noisy": setting.is_noisy,

@@ -22,7 +22,7 @@ from llama_small.training.run_folder import DIVERGENCE_FILE
 
 Status = Literal["finished", "unfinished", "not started", "diverged", "failed"]
 # What the fingerprints stand for. A path by itself makes no other experiment.
-BY_CONTENT = {"tokenizer": "tokenizer", "base": "base model", "data": "data"}
+BY_CONTENT = {"base": "base model", "data": "data", "tokenizer": "tokenizer"}
 
 
 @dataclass
@@ -100,32 +100,12 @@ def _is_a_runs(config: Path) -> bool:
 
 def _place(trials: list[Trial]) -> None:
     """An axis is a difference that the axes before it don't already account for."""
-    resolved = [
-        {name: value_text(trial.config["settings"].get(name)) for name in AXES if name != "seed"}
-        for trial in trials
-    ]
-    identities = [_identity(trial) for trial in trials]
-    asked = [{name: trial.config["requested"].get(name) for name in resolved[0]} for trial in trials]
-    columns = {
-        name: [
-            value_text(a[name]) if a[name] is not None or name in LENGTH_SETTINGS else r[name]
-            for a, r in zip(asked, resolved, strict=True)
-        ]
-        for name in resolved[0]
-        if any(one[name] is not None for one in asked)
-    }
-    first = [name for name in columns if name in ("recipe", "preset")]
-    candidates = [(name, columns[name]) for name in [*first, *columns]]
-    candidates += [(name, [one[name] for one in resolved]) for name in resolved[0]]
-    candidates += [
-        (name, [value_text(t.config["requested"].get(name)) for t in trials])
-        for name in ("lora_targets", "data")
-    ]
-    candidates += [
-        (f"{word} hash", [t.config["fingerprints"].get(name, "none")[:8] for t in trials])
-        for name, word in BY_CONTENT.items()
-    ]
-    candidates.append(("experiment", [str(identities.index(identity) + 1) for identity in identities]))
+    identities = [str([planned(trial), sorted(trial.config["fingerprints"].items())]) for trial in trials]
+    asked = asked_differences(trials)
+    candidates = [(name, asked[name]) for name in ("recipe", "preset", "data", *asked) if name in asked]
+    for name, word in BY_CONTENT.items():
+        candidates.append((f"{word} hash", [t.config["fingerprints"].get(name, "none")[:8] for t in trials]))
+    candidates += [(name, [value_text(planned(t)[name]) for t in trials]) for name in planned(trials[0])]
 
     # Runs of one experiment take the words of the first of them, however each was asked for.
     speakers = [identities.index(identity) for identity in identities]
@@ -138,8 +118,20 @@ def _place(trials: list[Trial]) -> None:
         trial.points = [point]
 
 
-def _identity(trial: Trial) -> str:
-    return str([planned(trial), sorted(trial.config["fingerprints"].items())])
+def asked_differences(trials: list[Trial]) -> dict[str, list[str]]:
+    """Each run's value of the settings that some run was given, where they are not all the same."""
+
+    def value(trial: Trial, name: str) -> str:
+        asked, resolved = (trial.config[part].get(name) for part in ("requested", "settings"))
+        return value_text(resolved if asked is None and name not in LENGTH_SETTINGS else asked)
+
+    names = [name for name in (*AXES, "data", "weights", "lora_targets", "add_tokens") if name != "seed"]
+    columns = {
+        name: [value(trial, name) for trial in trials]
+        for name in names
+        if any(trial.config["requested"].get(name) is not None for trial in trials)
+    }
+    return {name: values for name, values in columns.items() if len(set(values)) > 1}
 
 
 def planned(trial: Trial) -> dict[str, Any]:

@@ -6,37 +6,22 @@ from typing import NamedTuple
 
 from llama_small.ablation.findings import METRIC_NAMES, Effect, Findings
 from llama_small.ablation.naming import label, phrase, plural, value_text
-from llama_small.ablation.statistics import Interval, seeds_to_resolve
-from llama_small.ablation.trials import planned
+from llama_small.ablation.statistics import Interval
+from llama_small.ablation.trials import asked_differences, planned
 from llama_small.config.fields import flag_name
+from llama_small.config.settings import DataSettings, TuningSettings, names_in
 
-MOST_SEEDS_WORTH_NAMING = 100
-# A change in these is what another length, model or warmup means.
+STEP_AXES = ("epochs", "max_tokens", "max_steps", "batch_size", "seq_len", "recipe")
+DATA_AXES = (*names_in(DataSettings, TuningSettings), "init_from", "data hash", "base model hash")
+# Resolved values that change with these axes by definition, so that there is nothing to point out.
 FOLLOW_FROM = {
-    "max_steps": (
-        "epochs",
-        "max_tokens",
-        "batch_size",
-        "seq_len",
-        "max_documents",
-        "vocab_size",
-        "tokenizer",
-        "recipe",
-    ),
-    "warmup": (
-        "epochs",
-        "max_tokens",
-        "max_steps",
-        "batch_size",
-        "seq_len",
-        "max_documents",
-        "vocab_size",
-        "tokenizer",
-    ),
+    "max_steps": STEP_AXES + DATA_AXES,
+    "warmup": STEP_AXES + DATA_AXES,
     "decay_fraction": ("scheduler",),
     "min_lr_ratio": ("scheduler",),
     "kv_heads": ("heads",),
     "lora_alpha": ("lora", "lora_rank"),
+    **dict.fromkeys(["lora_rank", "lora_dropout", "lora_targets"], ("lora",)),
 }
 
 
@@ -64,19 +49,17 @@ def _headline(findings: Findings) -> str:
         return "No verdict: no setting has finished without diverging."
     best, *others = findings.ranked
     seeds = plural(len(best.finished), "seed")
-    score = f"a mean best {METRIC_NAMES[findings.metric]} of {best.mean:.4f} over {seeds}"
+    score = f"a mean best {METRIC_NAMES[findings.metric]} of {best.plain_mean:.4f} over {seeds}"
     opening, tied = (
         f"Best: {best.label}, with {score}.",
         [s for s in others if not (s.behind and s.behind.is_real)],
     )
     if not others:
-        return f"{opening} There is nothing to compare it with."
+        return f"Nothing to compare: only one setting is ranked, with {score}."
     if findings.noise is None:
         return f"{opening} With one seed the noise is unknown, so any gap may be chance."
     if not tied:
-        return (
-            f"{opening} It beats {'the other setting' if len(others) == 1 else f'all {len(others)} others'}."
-        )
+        return f"{opening} It beats every other setting."
     if len(tied) == len(others):
         return f"{opening} It can't be told apart from any other setting."
     beaten = f"{len(others) - len(tied)} of the {len(others)} others"
@@ -84,7 +67,7 @@ def _headline(findings: Findings) -> str:
 
 
 def _effects(findings: Findings) -> list[str]:
-    seeds, sentences = min((len(setting.finished) for setting in findings.ranked), default=0), []
+    sentences = []
     for axis, values in findings.axes.items() if len(findings.ranked) > 1 else ():
         effects = [effect for effect in findings.effects if effect.axis == axis]
         if not effects:
@@ -98,7 +81,7 @@ def _effects(findings: Findings) -> list[str]:
         )
         best = min(values, key=lambda value: (not wins[value], losses[value], -wins[value]))
         shown = sorted((e for e in effects if best in (e.better, e.worse)), key=lambda e: e.gain.estimate)
-        sentences += [_effect(effect, seeds) for effect in shown]
+        sentences += [_effect(effect) for effect in shown]
         for effect in effects:
             if effect.reversal:
                 (here, gain), (there, loss) = effect.reversal
@@ -111,17 +94,17 @@ def _effects(findings: Findings) -> list[str]:
     return sentences
 
 
-def _effect(effect: Effect, seeds: int) -> str:
+def _effect(effect: Effect) -> str:
     better, worse, gain = phrase(effect.axis, effect.better), phrase(effect.axis, effect.worse), effect.gain
     on_average = " on average" * bool(effect.reversal)
     if gain.margin is None:
         return f"{better} was ahead of {worse} by {amount(gain)}, which may be noise."
     if gain.is_real:
         return f"{better} beat {worse} by {amount(gain)}{on_average}."
-    needed, opening = seeds_to_resolve(gain, seeds), f"{better} and {worse} can't be told apart{on_average}"
-    if needed > MOST_SEEDS_WORTH_NAMING:
-        return f"{opening} with {plural(seeds, 'seed')}; any gap is under {gain.estimate + gain.margin:.2g}."
-    return f"{opening} with {plural(seeds, 'seed')}; about {needed} would resolve {gain.estimate:.2g}."
+    opening = f"{better} and {worse} can't be told apart{on_average} with {plural(effect.seeds, 'seed')}"
+    if effect.seeds_needed:
+        return f"{opening}; about {effect.seeds_needed} would resolve {gain.estimate:.2g}."
+    return f"{opening}; any gap is under {gain.estimate + gain.margin:.2g}."
 
 
 def _notes(findings: Findings) -> list[str]:
@@ -135,9 +118,7 @@ def _notes(findings: Findings) -> list[str]:
             f"Seed noise is {findings.noise:.2g} (one deviation). All intervals hold together at 95%."
         )
     if len({tuple(trial.seed for trial in setting.finished) for setting in findings.ranked}) > 1:
-        notes.append(
-            "The settings have finished different seeds. Means allow for that where they share some."
-        )
+        notes.append("The settings have finished different seeds. The ranking and the gaps allow for that.")
     notes += [
         f"Far noisier than the rest, so judged by its own noise: {s.label}."
         for s in findings.ranked
@@ -152,7 +133,8 @@ def _notes(findings: Findings) -> list[str]:
         notes.append(f"The ranking leaves out {plural(waiting, 'unfinished run')}, and may still change.")
     if scores := findings.test_scores:
         notes.append(
-            f"On the test data, best/ has a loss of {scores['loss']:.4f}: {scores['bits_per_byte']:.3f} "
+            f"On {findings.test_name}, best/ has a loss of {scores['loss']:.4f}: "
+            f"{scores['bits_per_byte']:.3f} "
             "bits per byte."
         )
     return notes
@@ -174,12 +156,21 @@ def _scope(findings: Findings) -> list[str]:
         notes[0] += (
             f" The best rate is the {'lowest' if rate == rates[0] else 'highest'} one tried: look beyond it."
         )
-    unnamed = [
-        flag_name(name)
+    trials = [trial for setting in findings.ranked for trial in setting.finished]
+    derived = [
+        name
         for name in plans[0]
-        if len({value_text(plan[name]) for plan in plans}) > 1
-        and not {name, *FOLLOW_FROM.get(name, ())} & findings.axes.keys()
+        if len({value_text(planned(trial)[name]) for trial in trials}) > 1
+        and not findings.axes.keys() & {*FOLLOW_FROM.get(name, ())}
     ]
-    return notes + [f"The settings also differ in {', '.join(unnamed)}, which changed with the axes."] * bool(
-        unnamed
-    )
+    unnamed = [flag_name(name) for name in {*asked_differences(trials), *derived} - findings.axes.keys()]
+    if (
+        len({trial.config["fingerprints"]["data"] for trial in trials}) > 1
+        and not findings.axes.keys() & DATA_AXES
+    ):
+        unnamed.append("the training data")
+    if unnamed:
+        notes.append(
+            f"The settings also differ in {', '.join(sorted(unnamed))}, which may explain the effects."
+        )
+    return notes

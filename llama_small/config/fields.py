@@ -7,7 +7,7 @@ import codecs
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 from llama_small.errors import UserError
@@ -17,6 +17,11 @@ Parser = Callable[[Any], Any]
 
 def setting(default: Any, parse: Parser, help: str, *, many: bool = False) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse, "help": help, "many": many})
+
+
+def refuse_unknown(values: Mapping[str, Any], known: Collection[str], purpose: str) -> None:
+    if unknown := [name for name in values if name not in known]:
+        raise UserError(f"{flag_name(unknown[0])} is not a setting of {purpose}.")
 
 
 def as_arguments(values: Mapping[str, Any]) -> list[str]:

@@ -31,3 +31,19 @@ class GenerationSettings(Checked):
             raise UserError(f"--num-samples {self.num_samples} needs at least as many --num-beams.")
         if self.num_samples > 1 and self.num_beams == 1 and self.temperature == 0:
             raise UserError("with --temperature 0, all --num-samples would be the same. Raise it.")
+
+
+@dataclass(frozen=True)
+class ScoringSettings(Checked):
+    seq_len: int | None = setting(None, parse.count, "tokens in a row (default: the context, up to 2048)")
+    prompt_field: str | None = setting(None, parse.text, "field with the prompt (default: recognised)")
+    response_field: str | None = setting(None, parse.text, "field with the response (default: answer)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.response_field and not self.prompt_field:
+            raise UserError("--response-field needs --prompt-field.")
+
+    @property
+    def fields(self) -> tuple[str, str] | None:
+        return (self.prompt_field, self.response_field or "answer") if self.prompt_field else None

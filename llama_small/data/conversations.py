@@ -18,7 +18,9 @@ PAIRS = [
     ("question", "answer"),
     ("prompt", "completion"),
     ("prompt", "response"),
+    ("input", "output"),
 ]
+PROMPT_FIELDS = tuple(dict(PAIRS))
 TURN_FIELDS = ("messages", "conversations")
 ROLES = {"system": "system", "tool": "tool", "user": "user", "human": "user"} | dict.fromkeys(
     ["assistant", "gpt"], "assistant"
@@ -36,7 +38,7 @@ def holds_examples(file: DataFile, settings: DataSettings, fields: Fields) -> bo
     if fields or settings.text_field:
         return bool(fields)
     with suppress(UserError):  # The reader of text then says what is wrong.
-        for record in islice(read_objects(file, settings, Tally(), lambda record: record), 1):
+        for record in islice(read_objects(file, settings, Tally(), lambda record: record, PROMPT_FIELDS), 1):
             names = list(record)
             return any(find_field(names, name) for name in TURN_FIELDS) or bool(_pair(names, PAIRS))
     return False
@@ -55,13 +57,16 @@ def read_conversations(
         messages, is_completion = conversation_in(record, fields)
         while messages and messages[-1]["role"] != "assistant":
             messages.pop()
-        if not messages or not all(m["content"].strip() for m in messages if m["role"] == "assistant"):
+        needed = ["assistant"] if is_completion else ["user", "assistant"]
+        if not messages or any(
+            m["role"] in needed and not (m["content"].strip() or "input" in m) for m in messages
+        ):
             tally.empty += 1
             return None
         return convert(Conversation(messages, is_completion))
 
     for file in files:
-        yield from filter(None, read_objects(file, settings, tally, parse))
+        yield from filter(None, read_objects(file, settings, tally, parse, fields or PROMPT_FIELDS))
 
 
 def conversation_in(
@@ -85,7 +90,12 @@ def conversation_in(
         return Conversation(_turns(record[prompt], prompt) + _turns(record.get(response, []), response))
     asked = {"role": "user", "content": _text(record[prompt], prompt)}
     context = find_field(names, "input") or find_field(names, "context")
-    if not fields and context and _text(record[context], context).strip():
+    if (
+        kind[0] in PROMPT_FIELDS
+        and context
+        and context not in pair
+        and _text(record[context], context).strip()
+    ):
         asked["input"] = _text(record[context], context)
     answered = {"role": "assistant", "content": _text(record.get(response), response)}
     return Conversation([*_system(record), asked, answered], kind == ("prompt", "completion"))

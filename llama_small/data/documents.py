@@ -111,12 +111,16 @@ class Reader:
 
 
 def read_objects(
-    file: DataFile, settings: DataSettings, tally: Tally, parse: Callable[[dict[str, Any]], T]
+    file: DataFile,
+    settings: DataSettings,
+    tally: Tally,
+    parse: Callable[[dict[str, Any]], T],
+    telling_names: Sequence[str],
 ) -> Iterator[T]:
     """Whole records, through `parse`, which may raise `RecordError`."""
     line = 0
     with _faults_named(file, settings, lambda: line):
-        for line, record in read_fields(file, settings):
+        for line, record in read_fields(file, settings, telling_names):
             if not isinstance(record, BadRecord):
                 try:
                     yield parse(record)

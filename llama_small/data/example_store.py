@@ -23,12 +23,15 @@ from llama_small.tokenizer.chat import Chat, Part
 from llama_small.tokenizer.json_tokenizer import JsonTokenizer
 
 CHUNK_CHARS = 1 << 20
-FACTS = np.dtype([(name, "<i8") for name in ("start", "length", "digest", "bytes", "response_bytes")])
+FACTS = np.dtype(
+    [(name, "<i8") for name in ("start", "length", "digest", "prompt", "bytes", "response_bytes")]
+)
 
 
 class _Example(NamedTuple):
     parts: list[Part]
     digest: int
+    prompt: int  # the digest of all but the responses
     bytes: int
     response_bytes: int
 
@@ -43,7 +46,15 @@ class ExampleStore:
 
 
 def example_store(source: Source, tokenizer: JsonTokenizer, fields: Fields, most: int | None) -> ExampleStore:
-    inputs = ("examples", source.key, fields, most, tokenizer.fingerprint, tokenizer.chat_template)
+    inputs = (
+        "examples",
+        FACTS.names,
+        source.key,
+        fields,
+        most,
+        tokenizer.fingerprint,
+        tokenizer.chat_template,
+    )
     with Cache(source.settings.cache_dir).entry("tokens", *inputs) as folder:
         if not folder.exists():
             with storage.atomically(folder) as aside:
@@ -62,7 +73,9 @@ def _write(folder: Path, source: Source, chat: Chat, fields: Fields, most: int |
             raise RecordError("the chat template has no prompt for a conversation's opening response")
         sizes = [(turn["role"], len((turn["content"] + turn.get("input", "")).encode())) for turn in messages]
         responses = sum(size for role, size in sizes if role == "assistant")
-        return _Example(parts, digest(json.dumps(messages)) >> 1, sum(size for _, size in sizes), responses)
+        asked = [turn for turn in messages if turn["role"] != "assistant"]
+        digests = digest(json.dumps(messages)) >> 1, digest(json.dumps(asked)) >> 1
+        return _Example(parts, *digests, sum(size for _, size in sizes), responses)
 
     tally, facts, written = Tally(), array("q"), 0
     examples = islice(read_conversations(source.files, source.settings, fields, tally, with_parts), most)
@@ -71,7 +84,7 @@ def _write(folder: Path, source: Source, chat: Chat, fields: Fields, most: int |
             for example, encoded in zip(chunk, chat.encode([one.parts for one in chunk]), strict=True):
                 ids = np.array(encoded.ids, "<i4")
                 file.write(np.where(encoded.is_response, ids, ~ids).data)
-                facts.extend([written, len(ids) - 1, example.digest, example.bytes, example.response_bytes])
+                facts.extend([written, len(ids) - 1, *example[1:]])
                 written += len(ids)
             progress.advance(len(chunk))
     if not written:

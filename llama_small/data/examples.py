@@ -139,14 +139,20 @@ def with_template(tokenizer: JsonTokenizer, source: Source, tuning: TuningSettin
     """--template, or else the model's own, or else ours for the first record's kind."""
     adds_bos = bool(tokenizer.opening)
     if tuning.template:
+        say(f"Template: {tuning.template}")
         return tokenizer.with_template(
             templates.template_from_file(Path(tuning.template).expanduser(), adds_bos)
         )
-    if tokenizer.chat_template:
-        return tokenizer
     first = next(read_conversations(source.files, source.settings, tuning.fields, Tally()), None)
-    ours = templates.bare_template if first and first.is_completion else templates.turn_template
-    return tokenizer.with_template(ours(adds_bos))
+    is_completion, bare = first and first.is_completion, templates.bare_template(adds_bos)
+    if tokenizer.chat_template not in (None, bare):  # The bare one has no way to tell turns apart.
+        say("Template: the model's own")
+        return tokenizer
+    say(
+        "Template: "
+        + ("none, a completion follows its prompt" if is_completion else "### User and ### Assistant")
+    )
+    return tokenizer.with_template(bare if is_completion else templates.turn_template(adds_bos))
 
 
 def open_examples(
@@ -159,13 +165,16 @@ def open_examples(
     settings, tokenizer = sources[0].settings, with_template(tokenizer, sources[0], tuning)
     training = [all_examples(source, tokenizer, tuning, settings.max_documents) for source in sources]
     if validation_source:
-        offered = all_examples(validation_source, tokenizer, tuning, settings.val_documents)
-        validation = _lowest_by_hash(offered, len(offered.facts), settings)
+        offered, key = all_examples(validation_source, tokenizer, tuning, settings.val_documents), "digest"
+        validation = _lowest_by_hash(offered, key, len(offered.facts), settings)
     else:
-        offered = validation = _lowest_by_hash(training[0], HELD_OUT_SHARE * len(training[0].facts), settings)
+        candidates, key = _rare_prompts(training[0])
+        offered = validation = _lowest_by_hash(
+            candidates, key, HELD_OUT_SHARE * len(training[0].facts), settings
+        )
 
     for index, (source, selected) in enumerate(zip(sources, training, strict=True)):
-        unseen = selected.where(~np.isin(selected.facts["digest"], offered.facts["digest"]))
+        unseen = selected.where(~np.isin(selected.facts[key], offered.facts[key]))
         if validation_source and (count := len(selected.facts) - len(unseen.facts)):
             say(f"Examples left out: {count:,} also in the validation data")
         if settings.dedup:
@@ -182,7 +191,10 @@ def all_examples(
 ) -> Selected:
     store = example_store(source, tokenizer, tuning.fields, most)
     if store.tally.empty or store.tally.bad:
-        say(f"Examples left out: {store.tally.empty:,} with an empty response, {store.tally.bad:,} bad")
+        say(
+            f"Examples left out: {store.tally.empty:,} with an empty prompt or response, "
+            f"{store.tally.bad:,} bad"
+        )
     return Selected(store, store.facts)
 
 
@@ -194,16 +206,25 @@ def fitting(selected: Selected, seq_len: int | None, max_dropped: float, purpose
     if dropped == len(lengths) or dropped > max_dropped * len(lengths):
         raise UserError(
             f"{told}. Pass --seq-len {int(np.quantile(lengths, 0.99, method='higher'))} to keep nearly all"
-            + (", or a higher --max-dropped to go on without them." if dropped < len(lengths) else ".")
+            + (", or a higher --max-dropped to go on without them." if purpose == "training" else ".")
         )
     if dropped:
         say(f"{told}, and are left out (see --seq-len)")
     return selected.where(lengths <= limit)
 
 
-def _lowest_by_hash(selected: Selected, most: float, settings: DataSettings) -> Selected:
+def _rare_prompts(selected: Selected) -> tuple[Selected, str]:
+    """What can be held out, and by which key. A prompt's other responses must not be trained on."""
+    _, which, counts = np.unique(selected.facts["prompt"], return_inverse=True, return_counts=True)
+    is_rare = counts[which] <= max(1, HELD_OUT_SHARE * len(which))
+    # Where a few prompts have most of the responses, holding one out would cost too much of the data.
+    return (selected.where(is_rare), "prompt") if is_rare.mean() >= 0.5 else (selected, "digest")
+
+
+def _lowest_by_hash(selected: Selected, key: str, most: float, settings: DataSettings) -> Selected:
     """The same examples for every seed, tokenizer and template."""
     distinct = np.unique(selected.facts["digest"], return_index=True)[1]
+    distinct = distinct[np.argsort(selected.facts[key][distinct], kind="stable")]
     chosen = distinct[: min(math.ceil(most), settings.val_documents)]
     if isinstance(settings.val_bytes, int):
         chosen = chosen[: max(1, (selected.facts["bytes"][chosen].cumsum() <= settings.val_bytes).sum())]

@@ -3,9 +3,9 @@
 from typing import Any
 
 from llama_small.config.settings import DataSettings
-from llama_small.data.conversations import conversation_in
+from llama_small.data.conversations import PROMPT_FIELDS, conversation_in
 from llama_small.data.documents import Reader, Tally, read_objects
-from llama_small.data.formats.records import RecordError, find_field
+from llama_small.data.formats.records import USUAL_FIELDS, RecordError, find_field
 from llama_small.data.selection import RECORD_KINDS
 from llama_small.data.sources import source_to_score
 from llama_small.errors import UserError
@@ -16,13 +16,14 @@ def read_prompts(settings: DataSettings) -> list[str | list[dict[str, str]]]:
     source = source_to_score(settings)
     for file in source.files:
         if file.type.kind in RECORD_KINDS:
-            prompts += read_objects(file, settings, Tally(), _prompt_in)
+            prompts += read_objects(file, settings, Tally(), _prompt_in, [*PROMPT_FIELDS, *USUAL_FIELDS])
             continue
         for section in Reader([file], settings):
             prompts.append((prompts.pop() if section.continues else "") + section.text)
     if not prompts:
         raise UserError(f"{source.name} has no prompts.")
-    return prompts
+    # A space at a line's end can't be seen, and would derail the model.
+    return [prompt.rstrip() if isinstance(prompt, str) else prompt for prompt in prompts]
 
 
 def _prompt_in(record: dict[str, Any]) -> list[dict[str, str]]:

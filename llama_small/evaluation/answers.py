@@ -12,7 +12,9 @@ from llama_small.data.formats.records import RecordError
 
 MARK = r"(?:####|\banswer is\b|\banswer:)"
 NUMBER = r"([-\u2212]?)\$?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|\.\d+)"
-MARKED_NUMBER = re.compile(rf"{MARK}(?:[\s:*$]|\\boxed\{{){{0,20}}{NUMBER}", re.IGNORECASE)
+DECORATION = r"(?:[\s:*$]|\\[$(\[]|\\boxed\{){0,20}"
+WORKING = r"(?:(?:[-+*/x\u00d7\u00f7\d$() =]|[.,](?=\d)){1,80}=[ $]*)?"  # "The answer is 3 * 6 = 18"
+MARKED_NUMBER = re.compile(MARK + DECORATION + WORKING + NUMBER, re.IGNORECASE)
 OPERATIONS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -31,8 +33,8 @@ class Task:
 
 
 def final_number(text: str) -> Fraction | None:
-    """The last one that is marked as the answer."""
-    marked = MARKED_NUMBER.findall(text)
+    """The last one that is marked as the answer, or a number that is the whole text."""
+    marked = MARKED_NUMBER.findall(f"#### {text}" if re.fullmatch(NUMBER, text.strip().rstrip(".")) else text)
     if (
         not marked
         or len(digits := marked[-1][1].replace(",", "")) > LONGEST_ANSWER
@@ -43,7 +45,7 @@ def final_number(text: str) -> Fraction | None:
 
 
 def reference_number(question: str, answer: str) -> Fraction:
-    number = final_number(f"#### {answer}" if re.fullmatch(NUMBER, answer.strip()) else answer)
+    number = final_number(answer)
     if number is None:
         raise RecordError('its answer has no final number, marked "#### N" or "The answer is N"')
     return number
@@ -61,8 +63,10 @@ def puzzle_numbers(question: str, answer: str = "") -> list[int]:
 def final_expression(text: str) -> str | None:
     """What follows the last mark, or else the last line, without its "= 24"."""
     *before, last = re.split(MARK, text, flags=re.IGNORECASE)
-    lines = last.strip(" :\n").splitlines() or [""]
-    expression = re.sub(r"=\s*24$", "", lines[0 if before else -1].strip(" .$`")).translate(PLAIN_SIGNS)
+    lines = last.strip(" :*\n").splitlines() or [""]
+    expression = re.sub(r"=\s*24$|^24\s*=", "", lines[0 if before else -1].strip(" .$`*")).translate(
+        PLAIN_SIGNS
+    )
     is_arithmetic = len(expression) <= LONGEST_ANSWER and re.fullmatch(r"[0-9+\-*/() ]+", expression)
     return " ".join(expression.split()) if is_arithmetic else None
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from llama_small.config.generation import GenerationSettings
 from llama_small.config.settings import DataSettings
-from llama_small.console import Progress
-from llama_small.data.conversations import Fields, conversation_in
+from llama_small.console import Progress, say
+from llama_small.data.conversations import PROMPT_FIELDS, Fields, conversation_in
 from llama_small.data.documents import Tally, read_objects
 from llama_small.data.formats.records import RecordError
 from llama_small.data.sources import source_to_score
@@ -40,10 +40,14 @@ def read_problems(task: Task, data: DataSettings, fields: Fields) -> list[Proble
         question = "\n\n".join(filter(None, [messages[-1]["content"], messages[-1].get("input")]))
         return Problem(messages, question, task.expected(question, answer))
 
-    source = source_to_score(data)
-    records = chain.from_iterable(read_objects(file, data, Tally(), parse) for file in source.files)
+    source, tally = source_to_score(data), Tally()
+    records = chain.from_iterable(
+        read_objects(file, data, tally, parse, fields or PROMPT_FIELDS) for file in source.files
+    )
     if not (problems := list(islice(records, data.max_documents))):
         raise UserError(f"{source.name} has no questions.")
+    if tally.bad:
+        say(f"Skipped {tally.bad:,} bad records")
     return problems
 
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from llama_small.config.generation import ScoringSettings
 from llama_small.config.settings import DataSettings, ExecutionSettings, TuningSettings
 from llama_small.console import Progress, say
 from llama_small.data.batches import IGNORED, Batch, rows_in_order
 from llama_small.data.chunks import chunks, encode, spans
-from llama_small.data.conversations import Fields, holds_examples
+from llama_small.data.conversations import holds_examples
 from llama_small.data.documents import Reader
 from llama_small.data.examples import all_examples, fitting, with_template
 from llama_small.data.sources import Source, source_to_score
@@ -33,28 +34,28 @@ FLOP_WORTH_COMPILING = {"cpu": 5e13, "mps": 0, "cuda": 3e16}
 BYTES_PER_TOKEN = 4
 
 
+@dataclass(frozen=True)
+class Scores(Likelihood):
+    tokens: int  # that were scored
+
+
 def score_files(
-    stored: StoredModel,
-    data: DataSettings,
-    execution: ExecutionSettings,
-    seq_len: int | None = None,
-    fields: Fields = None,
-) -> tuple[Likelihood, int]:
-    """The scores, and the number of tokens that they are over."""
+    stored: StoredModel, data: DataSettings, execution: ExecutionSettings, scoring: ScoringSettings
+) -> Scores:
     source, shape, device = (
         source_to_score(data),
         stored.architecture,
         torch.device(choose_device(execution.device)),
     )
-    seq_len = seq_len or min(shape.context, LONGEST_DEFAULT_ROW)
+    seq_len = scoring.seq_len or min(shape.context, LONGEST_DEFAULT_ROW)
     flop = 2 * shape.parameters * source.size / BYTES_PER_TOKEN
     is_long = flop > FLOP_WORTH_COMPILING[device.type]
     hardware = prepare_hardware(replace(execution, compile=execution.compile and is_long), device)
     pass_tokens = (execution.micro_batch_size or max(1, PASS_TOKENS[device.type] // seq_len)) * seq_len
 
     text_bytes: list[int] = []
-    if is_packed := holds_examples(source.files[0], data, fields):
-        batches = _example_batches(stored, source, fields, seq_len, text_bytes)
+    if is_packed := holds_examples(source.files[0], data, scoring.fields):
+        batches = _example_batches(stored, source, scoring, text_bytes)
     else:
         batches = rows_in_order(_token_blocks(source, stored.tokenizer, text_bytes), seq_len, pass_tokens)
         if device.type == "cpu" and not hardware.compiles:  # There, packed rows have the faster attention.
@@ -69,7 +70,7 @@ def score_files(
     sums = score_batches(objective, batches, pass_tokens, hardware, layout)
     if not sums.targets or not sum(text_bytes):
         raise UserError(f"{source.name} has no text to score.")
-    return sums.likelihood(sum(text_bytes)), sums.targets
+    return Scores(**vars(sums.likelihood(sum(text_bytes))), tokens=sums.targets)
 
 
 def _token_blocks(source: Source, tokenizer: Tokenizer, text_bytes: list[int]) -> Iterator[np.ndarray]:
@@ -86,12 +87,13 @@ def _token_blocks(source: Source, tokenizer: Tokenizer, text_bytes: list[int]) -
 
 
 def _example_batches(
-    stored: StoredModel, source: Source, fields: Fields, seq_len: int, text_bytes: list[int]
+    stored: StoredModel, source: Source, scoring: ScoringSettings, text_bytes: list[int]
 ) -> Iterator[Batch]:
-    prompt_field, response_field = fields or (None, None)
+    prompt_field, response_field = scoring.fields or (None, None)
     tuning = TuningSettings(stored.name, prompt_field=prompt_field, response_field=response_field)
     tokenizer = with_template(as_json(stored.tokenizer), source, tuning)
     examples = all_examples(source, tokenizer, tuning, source.settings.max_documents)
-    examples = fitting(examples, seq_len, 1.0, "given")
+    # The limit is not the model's context, so that a base and its fine-tune are scored on the same examples.
+    examples = fitting(examples, scoring.seq_len, tuning.max_dropped, "given")
     text_bytes.append(int(examples.facts["response_bytes"].sum()))
     return examples.batches()

@@ -16,7 +16,7 @@ def choose(logits: Tensor, settings: GenerationSettings, draws: Sequence[float])
     if count == 1:
         return pieces.flatten().tolist()
     ranked = ranked.float()
-    totals = ((ranked - ranked[:, :1]) / settings.temperature).exp().cumsum(-1)
+    totals = ((ranked - ranked[:, :1]) / max(settings.temperature, 1e-30)).exp().cumsum(-1)
     # The piece that takes the total past top_p is kept, so one always is.
     last = torch.searchsorted(totals, totals[:, -1:] * settings.top_p)
     drawn = torch.searchsorted(totals, totals.gather(1, last) * totals.new_tensor(draws)[:, None])

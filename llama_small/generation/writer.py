@@ -52,6 +52,10 @@ class Writer:
                 texts = []
 
     def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
+        if not (
+            isinstance(prompt, str) or (isinstance(prompt, list) and prompt and all(map(_is_turn, prompt)))
+        ):
+            raise UserError(f"a prompt is text or a list of turns with role and content, not {prompt!r:.60}.")
         if self.has_template and not raw:
             ids = self._chat.prompt(
                 [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -70,3 +74,7 @@ class Writer:
 
         assert isinstance(self.tokenizer, JsonTokenizer)
         return Chat(self.tokenizer)
+
+
+def _is_turn(turn: object) -> bool:
+    return isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))

@@ -80,7 +80,10 @@ class StoredModel:
 
     def _merged_into_base(self, adapter: dict[str, Tensor]) -> dict[str, Tensor]:
         config = storage.read_json(self.folder / ADAPTER_CONFIG)
-        base = StoredModel(config["base_model_name_or_path"])
+        try:
+            base = StoredModel(config["base_model_name_or_path"])
+        except UserError as error:
+            raise UserError(f"{self.name} is an adapter, and its base can't be opened: {error}") from None
         if base.fingerprint != read_record(self.folder / ADAPTER_FILE)["base"]:
             raise UserError(
                 f"{base.name} has changed since {self.name} was trained on it. The run's best/ and final/ "

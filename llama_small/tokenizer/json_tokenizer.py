@@ -6,12 +6,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from llama_small.errors import UserError
 from llama_small.tokenizer.pieces import SPACE, Tokenizer
 
 BYTE_LEVEL_SPACE = "\u0120"
@@ -44,7 +46,18 @@ class JsonTokenizer(Tokenizer):
         return [encoding.ids for encoding in self._marked.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._plain.decode(list(ids)))
+        text = str(self._plain.decode(list(ids)))
+        if "\ufffd" not in text or None in self._byte_ids:
+            return text
+        # The library gives up on a whole run of byte pieces if one is stray, so we replace those first.
+        mended: list[int] = []
+        for is_bytes, run in groupby(ids, self._byte_ids.__contains__):
+            if is_bytes:
+                valid = bytes(map(self._byte_ids.index, run)).decode(errors="replace").encode()
+                mended += [self._byte_ids[byte] for byte in valid]
+            else:
+                mended += run
+        return str(self._plain.decode(mended))
 
     def piece(self, piece_id: int) -> str:
         return str(self._plain.id_to_token(piece_id) or "").replace(BYTE_LEVEL_SPACE, SPACE)
@@ -59,6 +72,10 @@ class JsonTokenizer(Tokenizer):
 
     def with_tokens(self, pieces: Sequence[str]) -> Self:
         """They are never split, wherever they occur, and they show in generated text."""
+        if special := [piece for piece in pieces if piece in self.markers]:
+            raise UserError(
+                f"--add-tokens: {special[0]} is already one of the model's special pieces. Drop it."
+            )
         extended = self._open()
         extended.add_tokens([tokenizers.AddedToken(piece, normalized=False) for piece in pieces])
         return dataclasses.replace(self, definition=extended.to_str())
@@ -88,6 +105,10 @@ class JsonTokenizer(Tokenizer):
     @cached_property
     def _marked(self) -> Any:
         return self._open()
+
+    @cached_property
+    def _byte_ids(self) -> list[Any]:
+        return [self._plain.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
 
     def _open(self) -> Any:
         tokenizer = tokenizers.Tokenizer.from_str(self.definition)

@@ -13,6 +13,7 @@ def turn_template(adds_bos: bool) -> str:
     return _start(adds_bos) + (
         "{% for message in messages %}"
         "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] }}"
+        "{% if message['input'] %}{{ '\\n\\n' + message['input'] }}{% endif %}"
         "{{ eos_token + '\\n' if message['role'] == 'assistant' else '\\n\\n' }}"
         "{% endfor %}"
         "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"

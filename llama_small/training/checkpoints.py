@@ -1,5 +1,6 @@
 """A checkpoint is a model's or an adapter's folder, the optimizer's tensors and `state.json`."""
 
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ def whole_optimizer_state(trainer: Trainer) -> dict[str, Tensor]:
 def complete_checkpoint(folder: Path, optimizer_state: dict[str, Tensor], state: dict[str, Any]) -> None:
     """Turn a model folder into a checkpoint."""
     write_tensors(folder / OPTIMIZER_FILE, optimizer_state)
-    checksums = {path.name: storage.checksum(path) for path in sorted(folder.glob("*.safetensors"))}
+    checksums = {path.name: _checksum(path) for path in sorted(folder.glob("*.safetensors"))}
     storage.write_json(folder / STATE_FILE, {**state, "crc32": checksums})
 
 
@@ -37,7 +38,7 @@ def read_state(folder: Path) -> dict[str, Any] | None:
     """The checkpoint's counters, or None if it is damaged."""
     try:
         state = storage.read_json(folder / STATE_FILE)
-        is_whole = all(storage.checksum(folder / name) == crc for name, crc in state.pop("crc32").items())
+        is_whole = all(_checksum(folder / name) == crc for name, crc in state.pop("crc32").items())
     except storage.NewerFormatError:
         raise
     except (UserError, FileNotFoundError, KeyError):
@@ -73,3 +74,11 @@ def _gathered(trainer: Trainer, parts: Iterator[tuple[str, str, Tensor]]) -> dic
             # A model that was split to fit on its GPUs is put together in the host's memory.
             gathered[key] = whole.cpu().contiguous() if shards.split_dims else whole
     return gathered
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            value = zlib.crc32(block, value)
+    return value

@@ -18,6 +18,7 @@ from llama_small.config.plan import (
     token_budget,
 )
 from llama_small.config.settings import Settings
+from llama_small.console import say
 from llama_small.data.cache import fingerprint
 from llama_small.data.conversations import holds_examples
 from llama_small.data.corpus import open_corpus
@@ -35,6 +36,7 @@ from llama_small.training.first_weights import first_weights
 
 # An added token starts this share of a typical row's distance away from the mean.
 ADDED_ROW_SPREAD = 0.1
+HOW_TO_NAME_FIELDS = "If it has some, name them with --prompt-field and --response-field."
 
 
 def plan_without_data(settings: Settings, base: StoredModel | None) -> Plan:
@@ -52,11 +54,14 @@ def open_data(settings: Settings, base: StoredModel | None) -> Dataset:
             tokenizer = as_json(tokenizer).with_tokens(tuning.add_tokens)
         if holds_examples(found[0][0].files[0], settings.data, tuning.fields):
             return open_examples(*found, as_json(tokenizer), tuning, settings.model.seq_len)
-        if tuning.template:
-            raise UserError(f"--template is for instructions, and {found[0][0].name} holds plain text.")
-    return open_corpus(
-        settings.data, token_budget(settings, plan_without_data(settings, base)), tokenizer, found
-    )
+        plain = f"{found[0][0].name} has no prompts and responses that we recognise."
+        if tuning.template or tuning.loss_on_prompt:
+            raise UserError(
+                f"--template and --loss-on-prompt are for examples, and {plain} {HOW_TO_NAME_FIELDS}"
+            )
+        say(f"Fine-tuning on all of the text: {plain} {HOW_TO_NAME_FIELDS}")
+    budget = token_budget(settings, plan_without_data(settings, base))
+    return open_corpus(settings.data, budget, tokenizer, found)
 
 
 @dataclass(frozen=True)

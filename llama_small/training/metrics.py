@@ -73,9 +73,14 @@ def _start_wandb(project: str, run_folder: Path) -> Any:
     return run
 
 
-def read_events(path: Path) -> list[dict[str, Any]]:
+def read_events(path: Path, last_bytes: int | None = None) -> list[dict[str, Any]]:
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - last_bytes) if last_bytes else 0)
+        lines = file.readlines()
     events = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in lines:
         try:
             events.append(json.loads(line))
         except ValueError:  # A kill or a full disk can tear the last line.

@@ -31,7 +31,7 @@ def model_card(experiment: Experiment, step: int, scores: dict[str, float]) -> s
 # A LLaMA of {short(model.parameters)} parameters
 
 It was {origin} with llama_small, and has a context of {model.context:,} tokens. These weights are from step \
-{step:,} of {plan.steps:,}, which had the lowest validation loss.
+{step:,} of {plan.steps:,}, the best of the run's validated steps.
 
 ## Data
 

@@ -103,7 +103,7 @@ def _trend(events: list[dict[str, Any]], plan: Plan) -> str:
             fall = fmean(earlier) - fmean(later)
             if fall > NOTICEABLE_LOSS:
                 return f"{label} loss was still falling, by {fall:.2f} in the last quarter: train longer."
-            return f"{label} loss had stopped falling: try more data, a larger --preset or another --lr."
+            return f"{label} loss had stopped falling: try more data, a larger model or another --lr."
     return "The run was too short to say whether the loss was still falling."
 
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shlex
 import shutil
 import signal
@@ -16,7 +17,7 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from tensorboard.plugins.hparams import metadata
 
 from llama_small.ablation.assemble import ablate
-from llama_small.ablation.grid import make_grid
+from llama_small.ablation.grid import Earlier, make_grid
 from llama_small.api import load
 from llama_small.config.grid import AXES, GridSettings
 from llama_small.parallel.world import World
@@ -84,19 +85,25 @@ def test_tensorboard_gets_each_cells_settings(finished):
 
 def test_added_values_and_seeds_train_only_the_new_cells(command, small, finished):
     before = cells(shutil.copytree(finished[0], "study"))
-    grown = small | GRID | {"lr": 3e-3, "max_steps": [12, 4], "seed": [1]}
-    assert command("ablate", *flags(grown, seeds=1, out="study"))[0] == 0
+    grown = small | GRID | {"lr": 3e-3, "max_steps": [12, 30], "seed": [1]}
+    Path("study/best/mine.gguf").write_text("mine")
+    code, _, errors = command("ablate", *flags(grown, seeds=1, out="study"))
+    assert (code, "leaves out 6 earlier cells" in errors) == (0, True)
+    assert next(Path("study").glob("earlier-*/best/mine.gguf")).read_text() == "mine"
     assert before.items() < cells("study").items()
     assert len(cells("study")) == len(before) + 2
 
 
 def test_length_changes_no_derived_default_and_a_later_axis_keeps_them(small):
     values = as_lists(small | {"batch_size": None, "max_steps": None, "max_tokens": [1e5, 1e7]})
-    grid = make_grid(values, 2, 1, None)
-    later = make_grid(values | {"max_tokens": [1e5, 1e9]}, 2, 1, grid.reference)
+    grid = make_grid(values, 2, 1, Earlier())
+    earlier = Earlier([grid.reference], {cell.experiment.identity for cell in grid.cells})
+    later = make_grid(values | {"max_tokens": [1e5, 1e9]}, 2, 1, earlier)
     plans = [cell.experiment.plan for cell in grid.cells + later.cells]
     assert len({(plan.batch_size, plan.lr, plan.weight_decay) for plan in plans}) == 1
     assert [plan.seed for plan in plans[:4]] == [0, 0, 1, 1]
+    unrelated = values | {"max_tokens": [1e9]}
+    assert make_grid(unrelated, 1, 1, earlier).reference == make_grid(unrelated, 1, 1, Earlier()).reference
 
 
 def test_the_plan_names_twins_skips_and_mostly_warmup_and_trains_nothing(command, small):
@@ -121,7 +128,7 @@ def test_the_plan_names_twins_skips_and_mostly_warmup_and_trains_nothing(command
     ],
 )
 def test_a_bad_grid_is_refused_before_training(command, small, changes, message):
-    Path("same").symlink_to(small["data"])
+    shutil.copy(small["data"], "same")
     code, _, errors = command("ablate", *flags(small | changes))
     assert (code, message in errors, Path("runs").exists()) == (2, True, False)
 
@@ -225,3 +232,13 @@ def test_the_scripts_pass_flags_on(small):
     assert len(plan("ablate.sh", "--seeds", "1")["cells"]) == 8
     classic = plan("schedule_study.sh", "--seeds", "1")
     assert len(classic["cells"]) + len(classic["skipped"]) == 16
+
+
+def test_a_report_names_the_data_as_an_axis_and_names_what_changed_with_an_axis(command, small):
+    files = [str(write_jsonl(f"{n}.jsonl", make_documents(n, seed=n))) for n in (8, 12, 3)]
+    values = small | {"val_data": files[2], "max_steps": None, "epochs": 0.5}
+    run(values, data=files[0], out="a")
+    run(values, data=files[1], out="b")
+    run(values, data=files[0], out="c", recipe="llama", epochs=1)
+    assert list(json.loads(command("report", "a", "b", "--json")[1])["axes"]) == ["data"]
+    assert re.search("also differ in .*--epochs", command("report", "a", "c")[1])

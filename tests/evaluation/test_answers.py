@@ -26,6 +26,10 @@ from tests.support import run, write_records
         ("#### 1/2", Fraction(1, 2)),
         ("#### 1/0", None),
         ("It is 7", None),
+        (" 18.\n", 18),
+        ("The answer is 3 * 6 = 18", 18),
+        ("The answer is 18. 2 + 2 = 4", 18),
+        (r"The answer is \(\boxed{\$18}\)", 18),
         ("#### " + "9" * 5000, None),
     ],
     ids=lambda value: str(value)[:20],
@@ -39,6 +43,7 @@ def test_the_final_number_is_the_last_marked_one(text, number):
     [
         ("Answer: 8 / (3 - 8 / 3) = 24", True),  # 23.99999999999999 in floats
         ("8 / 3 = 8/3\n8 \u00f7 (3 \u2212 8 \u00f7 3)", True),
+        ("**Answer:** 24 = 8 / (3 - 8 / 3)", True),
         ("Answer: 8 * 3 = 24", False),
         ("Answer: 8 * 3 + 8 - 8 = 24", False),
         ("Answer: 8 + 8 + 3 + 3 = 24", False),

@@ -51,7 +51,7 @@ def test_evaluate_gives_a_runs_recorded_loss_on_text_and_on_examples(small, tuni
     examples.write_text("".join(Path(tuning["data"]).read_text().splitlines(keepends=True)[:9]))
     for values, data in [(small, text), (tuning, examples)]:
         result = run(values, val_data=str(data))
-        scores = load(result.folder, precision="fp32").evaluate(data, seq_len=16 if data is text else 128)
+        scores = load(result.folder, precision="fp32").evaluate(data)
         assert scores.loss == pytest.approx(result.summary["best_val_loss"], abs=1e-5)
 
 

@@ -136,9 +136,12 @@ def test_every_way_to_save_the_examples_gives_one_experiment(tuning):
     Path("array.json").write_bytes(
         json.dumps(records, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-8-sig")
     )
-    write_records("lines.txt", records)
+    write_records(
+        "lines.txt", [*records, {"instruction": None, "output": "a"}, {"question": "a", "answer": " "}]
+    )
     parquet.write_table(pyarrow.Table.from_pylist(records), "table.parquet")
     with open("sheet.csv", "w", newline="", encoding="utf-8-sig") as file:
+        file.write("sep=;\nMy examples\n\n")
         csv.writer(file, delimiter=";").writerows([records[0], *(record.values() for record in records)])
     for name in ("array.json", "lines.txt", "table.parquet", "sheet.csv"):
         assert opened(tuning, data=name).fingerprints == opened(tuning).fingerprints
@@ -202,3 +205,25 @@ def test_packed_passes_hold_each_token_once_and_are_as_many_on_each_rank(lengths
         ids[batch.targets >= 0]
     )
     assert all(sum(p.lengths) == p.inputs.size <= pass_tokens + max(lengths) + 16 for p in passes)
+
+
+@pytest.mark.parametrize(("prompts", "shared"), [(50, 0), (2, 2)])
+def test_a_held_out_prompt_is_not_trained_on_unless_there_are_hardly_any_others(tuning, prompts, shared):
+    records = [{"question": str(n % prompts), "answer": str(n)} for n in range(200)]
+    data = opened(tuning, data=write_records("many.jsonl", records))
+    held_out, trained = (
+        {data.tokenizer.decode(~ids[ids < 0]) for ids in map(part.tokens, range(len(part.facts)))}
+        for part in (data.validation, data.training[0])
+    )
+    assert (len(held_out & trained), len(data.validation.facts)) == (shared, 10)
+
+
+def test_chats_get_turns_on_a_model_that_learned_bare_completions(tuning):
+    write_records("bare.jsonl", [{"prompt": str(n), "completion": "a"} for n in range(9)])
+    model = str(run(tuning, data="bare.jsonl", max_steps=1).folder)
+    assert opened(tuning, model=model).fingerprints["data"] == opened(tuning).fingerprints["data"]
+
+
+def test_naming_the_usual_fields_keeps_the_input(tuning):
+    named = opened(tuning, prompt_field="instruction", response_field="output")
+    assert named.fingerprints == opened(tuning).fingerprints

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from llama_small.api import load
 from llama_small.config.architecture import Architecture
 from llama_small.config.generation import GenerationSettings
+from llama_small.errors import UserError
 from llama_small.generation.decoding import generate, in_order
 from llama_small.generation.sampling import choose
 from llama_small.generation.text import TextStream
@@ -133,7 +134,7 @@ def test_prompts_come_from_flags_lines_records_and_typing(command, pretrained, m
 
     expected = texts("--prompt", "The", "--prompt", "The é")
     assert [prompt for prompt, _ in expected] == ["The", "The é"]
-    Path("lines.txt").write_bytes("\ufeffThe\r\n\r\nThe é".encode())
+    Path("lines.txt").write_bytes("\ufeffThe \r\n\r\nThe é".encode())
     Path("records.jsonl").write_text('{"prompt": "The"}\n{"text": "The \\u00e9"}\n')
     monkeypatch.setattr("sys.stdin", io.StringIO("The\n\nThe é\n"))
     for arguments in (
@@ -142,3 +143,29 @@ def test_prompts_come_from_flags_lines_records_and_typing(command, pretrained, m
         ["--interactive"],
     ):
         assert texts(*arguments) == expected
+
+
+@pytest.mark.parametrize("convert", [lambda tokenizer: tokenizer, as_json])
+def test_a_stray_byte_costs_no_other_character(tokenizer, convert):
+    stream, content = (
+        TextStream(convert(tokenizer), [tokenizer.bos_id], ()),
+        "日本".encode() + b"\xe6" + "語🙂\ufffd日é".encode(),
+    )
+    assert "".join(stream.add(3 + byte) for byte in content) == content.decode(errors="replace")
+
+
+def test_a_mistake_in_python_is_a_user_error(pretrained):
+    model = load(pretrained)
+    for mistake in (
+        lambda: model.generate("a", temprature=0),
+        lambda: model.generate(["a", "b"]),
+        lambda: model.complete([{"role": "user", "content": "a"}]),
+        lambda: model.evaluate("a.txt", top_k=3),
+        lambda: model.export_gguf("a.gguf", "q4"),
+    ):
+        with pytest.raises(UserError):
+            mistake()
+
+
+def test_a_vanishing_temperature_is_greedy():
+    assert choose(torch.tensor([[0.1, 0.6, 0.3]]), GenerationSettings(temperature=1e-50), [0.9]) == [1]

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 from llama_small.config.settings import DataSettings
@@ -33,8 +33,10 @@ def read_records(file: DataFile, settings: DataSettings, on_read: Callable[[int]
             yield from read_text(text, settings.split_on)
 
 
-def read_fields(file: DataFile, settings: DataSettings) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
-    """Each record whole, with its line."""
+def read_fields(
+    file: DataFile, settings: DataSettings, telling_names: Sequence[str]
+) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
+    """Each record whole, with its line. A table's header is the row with one of `telling_names`."""
     # JSON Lines are often saved as .txt.
     kind = file.type.kind if file.type.kind not in ("unknown", "text") else sniff(file)
     with file.open() as stream:
@@ -42,7 +44,10 @@ def read_fields(file: DataFile, settings: DataSettings) -> Iterator[tuple[int, d
             yield from parquet_objects(stream)
         elif kind == "csv":
             yield from csv_objects(
-                _decoded(stream, kind, settings), settings.csv_quotes, file.type.suffix == "tsv"
+                _decoded(stream, kind, settings),
+                telling_names,
+                settings.csv_quotes,
+                file.type.suffix == "tsv",
             )
         elif kind == "json":
             yield from json_objects(_decoded(stream, kind, settings))

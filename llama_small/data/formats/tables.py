@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import IO, Any, Literal
 
@@ -24,7 +24,7 @@ COLUMN_NAME = re.compile(r"\s*\w+([- ]\w+)?\s*")
 
 
 def read_csv(stream: IO[str], wanted: str | None, quotes: bool | None, tabs_first: bool) -> Iterator[Record]:
-    rows = _header_and_rows(stream, wanted, quotes, tabs_first)
+    rows = _header_and_rows(stream, [wanted], quotes, tabs_first)
     (header_line, header), column = next(rows, (0, list[str]())), None
     is_guess = not find_field(header, wanted)
     for line, row in rows:
@@ -41,9 +41,9 @@ def read_csv(stream: IO[str], wanted: str | None, quotes: bool | None, tabs_firs
 
 
 def csv_objects(
-    stream: IO[str], quotes: bool | None, tabs_first: bool
+    stream: IO[str], telling_names: Sequence[str], quotes: bool | None, tabs_first: bool
 ) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
-    rows = _header_and_rows(stream, None, quotes, tabs_first)
+    rows = _header_and_rows(stream, telling_names, quotes, tabs_first)
     _, header = next(rows, (0, list[str]()))
     for line, row in rows:
         if any(map(str.strip, row)) and row != header:
@@ -56,7 +56,7 @@ def _misfit(row: list[str], header: list[str], line: int) -> BadRecord | None:
 
 
 def _header_and_rows(
-    stream: IO[str], wanted: str | None, quotes: bool | None, tabs_first: bool
+    stream: IO[str], wanted: Sequence[str | None], quotes: bool | None, tabs_first: bool
 ) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(LARGEST_RECORD_CHARS)
     lines = _bounded_lines(stream)
@@ -96,7 +96,7 @@ def _bounded_lines(stream: IO[str]) -> Iterator[str]:
         yield line
 
 
-def _find_header(top: list[str], wanted: str | None, delimiters: str) -> tuple[int, str]:
+def _find_header(top: list[str], wanted: Sequence[str | None], delimiters: str) -> tuple[int, str]:
     """The number of title lines above the header, and the delimiter."""
 
     def cells(line: str, delimiter: str) -> list[str]:
@@ -111,7 +111,8 @@ def _find_header(top: list[str], wanted: str | None, delimiters: str) -> tuple[i
         names = cells(top[index], delimiter)
         # Below a row as wide as this one, a cell that says "text" is data, not a header.
         above = (len(cells(line, delimiter)) for line in top[:index])
-        if find_field(names, wanted) and all(width < max(2, len(names)) for width in above):
+        is_named = any(find_field(names, name) for name in wanted)
+        if is_named and all(width < max(2, len(names)) for width in above):
             return index, delimiter
     return filled[0], widest(top[filled[0]])
 
