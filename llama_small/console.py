@@ -70,14 +70,17 @@ class Progress:
             dynamic_ncols=True,
             leave=False,
         )
-        self.status = ""
+        self.status, self._has_begun = "", False
 
     def advance(self, amount: int) -> None:
         self._done += amount
         self._bar.set_postfix_str(self.status, refresh=False)
         self._bar.update(amount)
         now = time.monotonic()
-        if self._bar.disable and amount and now - self._printed >= SECONDS_BETWEEN_PLAIN_LINES:
+        if amount and not self._has_begun:
+            # The first step includes compiling, and says nothing about the rest.
+            self._start, self._began, self._has_begun = self._done, now, True
+        elif self._bar.disable and amount and now - self._printed >= SECONDS_BETWEEN_PLAIN_LINES:
             self._printed = now
             if not self._total:  # It isn't known.
                 say(f"{self._title} {self._amount(self._done)}")

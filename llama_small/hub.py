@@ -8,11 +8,9 @@ from llama_small.config.model_config import architecture_of
 from llama_small.errors import UserError
 from llama_small.locations import is_hub_name
 
-WEIGHTS_FILE, WEIGHTS_INDEX, ADAPTER_FILE = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "adapter_model.safetensors",
-)
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",

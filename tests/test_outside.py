@@ -45,10 +45,8 @@ def their_greedy_text(file, prompt, count, *arguments):
 
 
 def test_smollm2_gives_transformers_logits_greedy_text_and_beams():
-    ours, theirs = (
-        load(BASE, precision="fp32"),
-        AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32),
-    )
+    ours = load(BASE, precision="fp32")
+    theirs = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(BASE)
     assert [ours.writer.encode(text) for text in TEXTS] == tokenizer(TEXTS).input_ids
     ids = tokenizer(" ".join(TEXTS * 4)).input_ids

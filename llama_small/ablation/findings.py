@@ -145,10 +145,8 @@ def _compare(findings: Findings) -> None:
             better, worse, pairs = worse, better, {(b, a): rest for (a, b), rest in pairs.items()}
         by_match = [(rest, comparison.difference([(b, a)])) for (a, b), rest in pairs.items()]
         compared = [(b, a) for a, b in pairs]
-        gain, count = (
-            comparison.difference(compared),
-            round(fmean(len(settings[i].finished) for pair in pairs for i in pair)),
-        )
+        gain = comparison.difference(compared)
+        count = round(fmean(len(settings[i].finished) for pair in pairs for i in pair))
         needed = None if gain.is_real else comparison.seeds_to_resolve(compared, count)
         findings.effects.append(Effect(axis, better, worse, gain, by_match, count, needed))
     findings.noise = comparison.deviation if comparison.freedom else None

@@ -90,8 +90,10 @@ def _axis(findings: Findings, axis: str) -> str:
     values = [value for value in findings.axes[axis] if any(value in group for group in groups)]
     with suppress(ValueError):
         values = sorted(values, key=float)
-    figure, axes = _figure(3.5, 2.7, axis.replace("_", "-"), f"best {METRIC_NAMES[findings.metric]}")
+    figure, axes = _figure(3.5, 2.7, axis.replace("_", "-"), f"change in {METRIC_NAMES[findings.metric]}")
     lines = np.array([[findings.ranked[g[v]].mean if v in g else np.nan for v in values] for g in groups])
+    # From each line's own first value, or a large axis would hide a small one.
+    lines -= lines[np.arange(len(lines)), np.isnan(lines).argmin(1), None]
     axes.plot(lines.T, color=GREY, linewidth=1, marker="o", markersize=2.5)
     if len(whole := lines[~np.isnan(lines).any(1)]):
         axes.plot(whole.mean(0), color="#1c2128", linewidth=2.2, marker="o")

@@ -38,18 +38,14 @@ class Comparison:
         self.means, self._covariance = np.empty(len(scores)), np.zeros((len(scores), len(scores)))
         self.means[pooled], self._covariance[np.ix_(pooled, pooled)] = means, covariance
         self._own_variances, self._own_freedom = np.zeros(len(scores)), np.maximum(1, counts - 1)
-        for row in np.flatnonzero(counts > 1):
-            variance = np.nanvar(scores[row] - seed_effects, ddof=1) if len(scores) > 2 else 0.0
-            others = (self.deviation**2 * self.freedom - variance * (counts[row] - 1)) / max(
-                1, self.freedom - counts[row] + 1
-            )
+        for row in np.flatnonzero(counts > 1) if len(scores) > 2 else ():
+            paired = scores[row] - seed_effects
+            own, shared, freedom = np.nanvar(paired, ddof=1), self.deviation**2, counts[row] - 1
+            of_the_others = (shared * self.freedom - own * freedom) / max(1, self.freedom - freedom)
             if self.is_noisy[row]:
-                self.means[row], self._own_variances[row] = (
-                    np.nanmean(scores[row] - seed_effects),
-                    variance / counts[row],
-                )
-            elif variance > max(self.deviation**2, DOUBTFUL_RATIO * others):
-                self._own_variances[row] = (variance - self.deviation**2) / counts[row]
+                self.means[row], self._own_variances[row] = np.nanmean(paired), own / counts[row]
+            elif own > max(shared, DOUBTFUL_RATIO * of_the_others):
+                self._own_variances[row] = (own - shared) / counts[row]
 
     def difference(self, pairs: list[tuple[int, int]]) -> Interval:
         """The mean of first minus second. One pair gets Tukey's interval, and an average Bonferroni's."""
@@ -61,10 +57,8 @@ class Comparison:
         estimate, error, freedom = self._contrast(pairs)
         if not freedom:
             return None
-        counts, tail = (
-            np.arange(seeds + 1, MOST_SEEDS_WORTH_NAMING + 1),
-            special.stdtr(freedom, -self._multiple(pairs, freedom)),
-        )
+        counts = np.arange(seeds + 1, MOST_SEEDS_WORTH_NAMING + 1)
+        tail = special.stdtr(freedom, -self._multiple(pairs, freedom))
         # More seeds also pin the noise down. Student's t with the same tail stands in for the slow range.
         multiples = -special.stdtrit(freedom * (counts - 1) / max(1, seeds - 1), tail)
         return next(iter(counts[multiples * error * np.sqrt(seeds / counts) <= abs(estimate)].tolist()), None)
@@ -77,9 +71,8 @@ class Comparison:
         pooled, own = float(weights @ self._covariance @ weights), weights**2 * self._own_variances
         variance, freedom = max(0.0, pooled + own.sum()), self.freedom
         if freedom and own.any():  # Welch and Satterthwaite's.
-            freedom = max(
-                1, min(freedom, int(variance**2 / (pooled**2 / freedom + (own**2 / self._own_freedom).sum())))
-            )
+            uncertainty = pooled**2 / freedom + (own**2 / self._own_freedom).sum()
+            freedom = max(1, min(freedom, int(variance**2 / uncertainty)))
         return float(weights @ self.means), math.sqrt(variance), freedom
 
     def _multiple(self, pairs: list[tuple[int, int]], freedom: int) -> float:
@@ -103,13 +96,8 @@ def _fit(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, f
     fitted, freedom, count = inverse @ design.T @ scores[rows, columns], len(rows) - len(inverse), len(scores)
     variance = ((scores[rows, columns] - design @ fitted) ** 2).sum() / freedom if freedom else 0.0
     variance = max(variance, 1e-18)  # Rounding is no difference.
-    return (
-        fitted[:count],
-        variance * inverse[:count, :count],
-        coding @ fitted[count:],
-        freedom,
-        math.sqrt(variance),
-    )
+    means, seed_effects = fitted[:count], coding @ fitted[count:]
+    return means, variance * inverse[:count, :count], seed_effects, freedom, math.sqrt(variance)
 
 
 def _far_noisier(scores: np.ndarray) -> np.ndarray:

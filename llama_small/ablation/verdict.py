@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from llama_small.ablation.findings import METRIC_NAMES, Effect, Findings
-from llama_small.ablation.naming import label, phrase, plural, value_text
+from llama_small.ablation.naming import Point, label, phrase, plural, value_text
 from llama_small.ablation.statistics import Interval
 from llama_small.ablation.trials import asked_differences, planned
 from llama_small.config.fields import flag_name
@@ -50,10 +50,8 @@ def _headline(findings: Findings) -> str:
     best, *others = findings.ranked
     seeds = plural(len(best.finished), "seed")
     score = f"a mean best {METRIC_NAMES[findings.metric]} of {best.plain_mean:.4f} over {seeds}"
-    opening, tied = (
-        f"Best: {best.label}, with {score}.",
-        [s for s in others if not (s.behind and s.behind.is_real)],
-    )
+    opening = f"Best: {best.label}, with {score}."
+    tied = [s for s in others if not (s.behind and s.behind.is_real)]
     if not others:
         return f"Nothing to compare: only one setting is ranked, with {score}."
     if findings.noise is None:
@@ -75,23 +73,30 @@ def _effects(findings: Findings) -> list[str]:
                 f"No two ranked settings differ in {flag_name(axis)} alone, so its effect is unknown."
             )
             continue
-        losses, wins = (
-            Counter(effect.worse for effect in effects),
-            Counter(effect.better for effect in effects),
-        )
+        losses = Counter(effect.worse for effect in effects)
+        wins = Counter(effect.better for effect in effects)
         best = min(values, key=lambda value: (not wins[value], losses[value], -wins[value]))
         shown = sorted((e for e in effects if best in (e.better, e.worse)), key=lambda e: e.gain.estimate)
         sentences += [_effect(effect) for effect in shown]
-        for effect in effects:
-            if effect.reversal:
-                (here, gain), (there, loss) = effect.reversal
-                sentences.append(
-                    f"Reversal: {phrase(axis, effect.better)} beat {phrase(axis, effect.worse)} by "
-                    f"{amount(gain)} "
-                    f"with {label(here)}, but lost by {amount(Interval(-loss.estimate, loss.margin))} "
-                    f"with {label(there)}."
-                )
+        sentences += filter(None, map(_exception, effects))
     return sentences
+
+
+def _exception(effect: Effect) -> str | None:
+    """What holds in some matched pairs, where the average hides it."""
+    better, worse = phrase(effect.axis, effect.better), phrase(effect.axis, effect.worse)
+
+    def by(match: tuple[Point, Interval]) -> str:
+        return f"by {amount(Interval(abs(match[1].estimate), match[1].margin))} with {label(match[0])}"
+
+    if effect.reversal:
+        return f"Reversal: {better} beat {worse} {by(effect.reversal[0])}, but lost {by(effect.reversal[1])}."
+    real = [match for match in effect.by_match if match[1].is_real]
+    if not real or (effect.gain.is_real and real[0][1].estimate > 0):
+        return None
+    clearest = max(real, key=lambda match: abs(match[1].estimate))
+    won, lost = (better, worse) if clearest[1].estimate > 0 else (worse, better)
+    return f"But {won} did beat {lost} {by(clearest)}."
 
 
 def _effect(effect: Effect) -> str:

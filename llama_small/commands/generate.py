@@ -65,7 +65,9 @@ class _Printer:
         """As the model takes it: text, or a conversation."""
         system, given_input = self._flags["system"], self._flags["input"]
         if isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt, **({"input": given_input} if given_input else {})}]
+            prompt = [{"role": "user", "content": prompt}]
+        if given_input:
+            prompt = [*prompt[:-1], {"input": given_input} | prompt[-1]]
         if not self._chats and len(prompt) == 1:
             return "\n\n".join(filter(None, [prompt[0]["content"], prompt[0].get("input")]))
         return (

@@ -79,8 +79,6 @@ def _run_hashes(store: TokenStore) -> Iterator[np.ndarray]:
             tokens = np.concatenate([tail, part])
             hashes, width, tail = piece_hashes[tokens], 1, tokens[1 - OVERLAP_TOKENS :]
             while width < OVERLAP_TOKENS:
-                hashes, width = (
-                    hashes[:-width] * (piece_hashes[width] | np.uint64(1)) + hashes[width:],
-                    2 * width,
-                )
+                hashes = hashes[:-width] * (piece_hashes[width] | np.uint64(1)) + hashes[width:]
+                width = 2 * width
             yield hashes

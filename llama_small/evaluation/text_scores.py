@@ -31,7 +31,7 @@ LONGEST_DEFAULT_ROW = 2048
 PASS_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 1 << 15}
 # With less work than this, compiling takes longer than it saves.
 FLOP_WORTH_COMPILING = {"cpu": 5e13, "mps": 0, "cuda": 3e16}
-BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN, PROGRESS_TOKENS = 4, 2048
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,9 @@ class Scores(Likelihood):
 def score_files(
     stored: StoredModel, data: DataSettings, execution: ExecutionSettings, scoring: ScoringSettings
 ) -> Scores:
-    source, shape, device = (
-        source_to_score(data),
-        stored.architecture,
-        torch.device(choose_device(execution.device)),
-    )
+    source = source_to_score(data)
+    shape = stored.architecture
+    device = torch.device(choose_device(execution.device))
     seq_len = scoring.seq_len or min(shape.context, LONGEST_DEFAULT_ROW)
     flop = 2 * shape.parameters * source.size / BYTES_PER_TOKEN
     is_long = flop > FLOP_WORTH_COMPILING[device.type]
@@ -78,10 +76,16 @@ def _token_blocks(source: Source, tokenizer: Tokenizer, text_bytes: list[int]) -
         yield np.array([tokenizer.bos_id])
     settings = source.settings
     with closing(Progress("Scoring", source.size, unit="B")) as progress:
-        reader = Reader(source.files, settings, settings.max_documents, on_read=progress.advance)
+        reads: list[int] = []
+        reader = Reader(source.files, settings, settings.max_documents, on_read=reads.append)
         for chunk in chunks([spans(reader, tokenizer)], reader.tally, settings.chunk_size):
             text_bytes.append(sum(len(span.text.encode()) for span in chunk.spans))
-            yield encode(chunk.spans, tokenizer)
+            ids, read = encode(chunk.spans, tokenizer), sum(reads)
+            reads.clear()
+            # A chunk is read in a moment and scored over minutes.
+            for block in np.array_split(ids, parts := len(ids) // PROGRESS_TOKENS + 1):
+                yield block
+                progress.advance(read // parts)
     if reader.tally.bad:
         say(f"Skipped {reader.tally.bad:,} bad records")
 

@@ -36,19 +36,13 @@ class Cache:
         """For a pass over one new position in each row."""
         length = max(positions) + 1
         self._make_room(length)
-        if min(positions) + 1 == length:
-            return [
-                partial(_attend_next, layer, length, (..., length - 1, slice(None)), None)
-                for layer in self._layers
-            ]
-        rows, places = torch.tensor([range(len(positions)), positions], device=self._device)
-        hidden = torch.where(
-            torch.arange(length, device=self._device) > places.view(-1, 1, 1, 1), -torch.inf, 0
-        )
-        return [
-            partial(_attend_next, layer, length, (rows, slice(None), places), hidden)
-            for layer in self._layers
-        ]
+        place: Any = (..., length - 1, slice(None))
+        mask = None
+        if min(positions) < max(positions):
+            rows, places = torch.tensor([range(len(positions)), positions], device=self._device)
+            is_later = torch.arange(length, device=self._device) > places.view(-1, 1, 1, 1)
+            place, mask = (rows, slice(None), places), torch.where(is_later, -torch.inf, 0)
+        return [partial(_attend_next, layer, length, place, mask) for layer in self._layers]
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for layer in self._layers if sources else ():

@@ -37,12 +37,10 @@ def _a_few_rows_at_a_time(kernel: Callable[..., tuple[Tensor, Tensor]]) -> Calla
 
     def call(logits: Tensor, other: Tensor | None) -> Any:
         size = max(1, CACHED_LOGITS // logits.size(1)) if logits.is_cpu else len(logits)
-        is_by_row = other is not None and not other.is_floating_point()
-        stretches = (slice(start, start + size) for start in range(0, len(logits), size))
-        results = [
-            kernel(logits[rows], other[rows] if other is not None and is_by_row else other)
-            for rows in stretches
-        ]
+        parts = logits.split(size)
+        # Targets go with their rows, and offsets are the same for all.
+        others = [other] * len(parts) if other is None or other.is_floating_point() else other.split(size)
+        results = map(kernel, parts, others)
         return tuple(map(torch.cat, zip(*results, strict=True)))
 
     return call

@@ -22,10 +22,8 @@ class TensorParallel(Layout):
         if not initialize.model_parallel_is_initialized():
             with contextlib.redirect_stdout(io.StringIO()):
                 initialize.initialize_model_parallel(size)
-        self._group, self.data_group = (
-            initialize.get_model_parallel_group(),
-            initialize.get_data_parallel_group(),
-        )
+        self._group = initialize.get_model_parallel_group()
+        self.data_group = initialize.get_data_parallel_group()
         self.data_rank, self.data_size = self.data_group.rank(), self.data_group.size()
 
     def place(self, model: Llama) -> None:

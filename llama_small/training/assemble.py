@@ -66,12 +66,10 @@ def train(settings: Settings) -> Result:
 
 
 def _train(experiment: Experiment, folder: RunFolder, hardware: Hardware, layout: Layout) -> dict[str, Any]:
-    plan, data, execution, world = (
-        experiment.plan,
-        experiment.data,
-        experiment.settings.execution,
-        layout.world,
-    )
+    plan = experiment.plan
+    data = experiment.data
+    execution = experiment.settings.execution
+    world = layout.world
     rows = choose_micro_batch(plan, execution, hardware, layout)
     resolved = {"hardware": str(hardware), "processes": world.size, "micro_batch_size": rows}
     if summary := world.on_main(lambda: folder.claim(resolved)):

@@ -14,11 +14,9 @@ class Replayed:
     """`function` must keep its other tensors, such as weights and gradients, at fixed addresses."""
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
-        self._function, self._stream, self._pool = (
-            function,
-            torch.cuda.Stream(),
-            torch.cuda.graph_pool_handle(),
-        )
+        self._function = function
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
         self._passes: Counter[object] = Counter()
         self._graphs: dict[object, tuple[torch.cuda.CUDAGraph, list[Tensor | None], Tensor]] = {}
 

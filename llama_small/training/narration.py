@@ -17,12 +17,10 @@ NOTICEABLE_LOSS = 0.01
 
 
 def describe_plan(experiment: Experiment, hardware: Hardware, ranks: int, rows: int, out: Path) -> str:
-    plan, data, model, execution = (
-        experiment.plan,
-        experiment.data,
-        experiment.architecture,
-        experiment.settings.execution,
-    )
+    plan = experiment.plan
+    data = experiment.data
+    model = experiment.architecture
+    execution = experiment.settings.execution
     loss = (
         f"softmax sampled over {plan.scored_pieces(0):,} pieces" if plan.loss == "sampled" else "exact loss"
     )

@@ -16,10 +16,8 @@ class Speedometer:
         if self._first_lap_rate is None:  # It includes compiling, so the run's rate leaves it out.
             self._first_lap_rate = tokens / seconds
         else:
-            self._timed_seconds, self._timed_tokens = (
-                self._timed_seconds + seconds,
-                self._timed_tokens + tokens,
-            )
+            self._timed_seconds = self._timed_seconds + seconds
+            self._timed_tokens = self._timed_tokens + tokens
         return tokens / seconds
 
     def skip(self) -> None:

@@ -111,6 +111,8 @@ def test_effects_reversals_and_ties_are_put_in_words():
     assert any(
         s.startswith("Reversal: b 0 beat b 1 by 0.3") and "with a 0, but lost by 0.1" in s for s in effects
     )
+    hidden = make_verdict(analyse(made_up(np.c_[[5.0, 5.010, 5.2, 5.194]] + wobble), [])).effects
+    assert hidden[-1].startswith("But b 0 did beat b 1 by 0.010")
     (tie,) = make_verdict(analyse(made_up(np.c_[[5.0, 5.005]] + wobble[:2]), [])).effects
     assert tie == "a 0 and a 1 can't be told apart with 3 seeds; about 5 would resolve 0.005."
 

@@ -78,10 +78,8 @@ def test_the_tokenizer_sample_is_bounded_and_drawn_from_every_file(held, monkeyp
 
 
 def test_the_validation_chunk_ignores_the_tokenizer_and_added_training_files(held):
-    first, second = (
-        write_jsonl("a.jsonl", make_documents(30)),
-        write_jsonl("b.jsonl", make_documents(30, seed=1)),
-    )
+    first = write_jsonl("a.jsonl", make_documents(30))
+    second = write_jsonl("b.jsonl", make_documents(30, seed=1))
     one = opened(first, val_data=held, val_bytes=1000)
     other = opened([first, second], val_data=held, val_bytes=1000, vocab_size=350)
     assert one.fingerprints["tokenizer"] != other.fingerprints["tokenizer"]

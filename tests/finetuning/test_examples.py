@@ -44,10 +44,8 @@ def only_example(tuning, record, **changes):
         tuning, data=write_records("one.jsonl", [record, other(record)]), val_data=validation, **changes
     )
     (batch,) = data.validation.batches(changes.get("loss_on_prompt", False))
-    ids, scored = (
-        [*batch.inputs[0].tolist(), int(batch.targets[0, -1])],
-        batch.targets[batch.targets != IGNORED],
-    )
+    ids = [*batch.inputs[0].tolist(), int(batch.targets[0, -1])]
+    scored = batch.targets[batch.targets != IGNORED]
     turns = np.split(scored, np.flatnonzero(scored == data.tokenizer.eos_id) + 1)[:-1]
     return data.tokenizer, ids, "".join(data.tokenizer.decode([3, *turn])[1:] + "|" for turn in turns)
 

@@ -29,10 +29,8 @@ def test_loss_and_gradients_equal_transformers_with_the_same_labels(tuning, pret
     trainer, batches, _ = make_trainer(tuning, micro_batch_size)
     batch, theirs = batches(0), AutoModelForCausalLM.from_pretrained(pretrained / "best")
     assert len(set(batch.lengths)) > 2
-    ids, labels = (
-        np.pad(batch.inputs, [(0, 0), (0, 1)]),
-        np.pad(batch.targets, [(0, 0), (1, 0)], constant_values=-100),
-    )
+    ids = np.pad(batch.inputs, [(0, 0), (0, 1)])
+    labels = np.pad(batch.targets, [(0, 0), (1, 0)], constant_values=-100)
     expected = theirs(torch.from_numpy(ids), labels=torch.from_numpy(labels)).loss
     expected.backward()
     assert_close(trainer.accumulate_gradients(batch)[0], expected)

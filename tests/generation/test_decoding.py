@@ -63,10 +63,8 @@ def test_draws_ignore_batch_neighbours_and_differ_between_samples(pretrained):
     ],
 )
 def test_penalties_and_beams_give_transformers_text(pretrained, values):
-    ours, theirs = (
-        load(pretrained, precision="fp32"),
-        AutoModelForCausalLM.from_pretrained(pretrained / "best"),
-    )
+    ours = load(pretrained, precision="fp32")
+    theirs = AutoModelForCausalLM.from_pretrained(pretrained / "best")
     # A full stop as a second end piece, so that beams finish at many lengths.
     tokenizer = ours.stored.tokenizer
     tokenizer.stop_ids |= {tokenizer.encode("a.")[-1]}
@@ -147,10 +145,8 @@ def test_prompts_come_from_flags_lines_records_and_typing(command, pretrained, m
 
 @pytest.mark.parametrize("convert", [lambda tokenizer: tokenizer, as_json])
 def test_a_stray_byte_costs_no_other_character(tokenizer, convert):
-    stream, content = (
-        TextStream(convert(tokenizer), [tokenizer.bos_id], ()),
-        "日本".encode() + b"\xe6" + "語🙂\ufffd日é".encode(),
-    )
+    stream = TextStream(convert(tokenizer), [tokenizer.bos_id], ())
+    content = "日本".encode() + b"\xe6" + "語🙂\ufffd日é".encode()
     assert "".join(stream.add(3 + byte) for byte in content) == content.decode(errors="replace")
 
 

@@ -128,10 +128,8 @@ def test_unequal_target_counts_give_one_processs_gradient(results, base, layout)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("experiment", [*EXPERIMENTS, "compiled"])
 def test_twenty_steps_give_one_processs_losses_and_model(results, layout, experiment):
-    ours, alone = (
-        results / f"{layout}-{experiment}",
-        results / f"one-{experiment.replace('compiled', 'llama')}",
-    )
+    ours = results / f"{layout}-{experiment}"
+    alone = results / f"one-{experiment.replace('compiled', 'llama')}"
     assert min(curve(results / "one-llama", "grad_norm")) > 0.5, "clipping must be active"
     for name in ("loss", "grad_norm", "lr", "val_loss", "val_accuracy"):
         assert curve(ours, name) == pytest.approx(
