@@ -37,9 +37,7 @@ class Hardware:
     def compiled(self, function: Any, dynamic: bool = False) -> Any:
         if not self.compiles:
             return function
-        # On a CPU, the pattern matcher would turn our plain attention back into the slower kernel.
-        options = {"pattern_matcher": False} if self.device.type == "cpu" else None
-        compiled = torch.compile(function, dynamic=dynamic, options=options)  # type: ignore[arg-type]
+        compiled = torch.compile(function, dynamic=dynamic)
 
         def call(*arguments: Any) -> Any:
             try:

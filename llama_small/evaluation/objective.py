@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from llama_small.data.passes import Pass
 from llama_small.hardware import Hardware
+from llama_small.model.attention import PackedAttention
 from llama_small.model.lora import LoraLinear, set_dropout_keys
 from llama_small.model.loss import HeadLoss
-from llama_small.model.packing import PackedAttention
 from llama_small.model.transformer import Llama
 from llama_small.parallel.layout import Layout
 

@@ -10,7 +10,7 @@ import torch
 from llama_small.config.generation import ScoringSettings
 from llama_small.config.settings import DataSettings, ExecutionSettings, TuningSettings
 from llama_small.console import Progress, say
-from llama_small.data.batches import IGNORED, Batch, rows_in_order
+from llama_small.data.batches import Batch, rows_in_order
 from llama_small.data.chunks import chunks, encode, spans
 from llama_small.data.conversations import holds_examples
 from llama_small.data.documents import Reader
@@ -56,8 +56,6 @@ def score_files(
         batches = _example_batches(stored, source, scoring, text_bytes)
     else:
         batches = rows_in_order(_token_blocks(source, stored.tokenizer, text_bytes), seq_len, pass_tokens)
-        if device.type == "cpu" and not hardware.compiles:  # There, packed rows have the faster attention.
-            batches = (batch._replace(lengths=(batch.targets != IGNORED).sum(1)) for batch in batches)
     # As in training's validation: the blocks' and the head's products in the lower precision, all else fp32.
     weights = {
         name: weight.to(hardware.dtype if weight.ndim == 2 and "embed" not in name else torch.float32)

@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 
 from llama_small.config.generation import GenerationSettings
-from llama_small.model.ranking import likeliest
+from llama_small.model.ranking import best_pieces, likeliest
 
 
 def choose(logits: Tensor, settings: GenerationSettings, draws: Sequence[float]) -> list[int]:
     """Each row brings its own uniform draw, so that its neighbours play no part."""
-    count = 1 if settings.temperature == 0 else settings.top_k or logits.size(1)
-    ranked, pieces = likeliest(logits, min(count, logits.size(1)))
-    if count == 1:
-        return pieces.flatten().tolist()
+    if settings.temperature == 0 or settings.top_k == 1:
+        return best_pieces(logits).tolist()
+    ranked, pieces = likeliest(logits, min(settings.top_k or logits.size(1), logits.size(1)))
     ranked = ranked.float()
     totals = ((ranked - ranked[:, :1]) / max(settings.temperature, 1e-30)).exp().cumsum(-1)
     # The piece that takes the total past top_p is kept, so one always is.

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llama_small.config.architecture import Architecture
-from llama_small.model.layers import Attend, attend_causally
+from llama_small.model.attention import Attend, attend_causally
 
 SPARE_POSITIONS = 128
 

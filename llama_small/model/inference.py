@@ -6,6 +6,7 @@ run in the chosen precision, and everything between them in fp32.
 
 from collections.abc import Mapping
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +55,7 @@ def for_inference(
         gain = norm.get_parameter("weight").float() * architecture.dim**0.5 if norm else 1
         return Product((torch.cat(matrices) * gain).to(dtype))
 
+    block: Any  # Its modules give way to plain functions.
     for block in model.layers:
         attention, mlp = block.self_attn, block.mlp
         q, k, v, o = (_take(attention, f"{name}_proj") for name in "qkvo")
@@ -82,7 +84,7 @@ def _to_unit_length(floor: Tensor, x: Tensor) -> Tensor:
     return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)
 
 
-def _heads(product: Product, shape: Architecture, x: Tensor, rope: Tensor) -> list[Tensor]:
+def _heads(product: Product, shape: Architecture, x: Tensor, rope: Tensor) -> tuple[Tensor, ...]:
     """With each pair of channels side by side, RoPE is one complex product for queries and keys alike."""
     heads = product(x).float().view(*x.shape[:2], -1, shape.head_dim).transpose(1, 2)
     heads[:, : -shape.kv_heads].view(torch.complex64).mul_(torch.complex(*rope.unbind()))

@@ -1,19 +1,13 @@
 """The layers of a LLaMA block. Attribute names are those of a Hugging Face checkpoint."""
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llama_small.config.architecture import Architecture
-
-# Queries, keys and values to attention's output, all (batch, heads, time, head_dim).
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-# Up to this length, compiled matrix products beat the library's CPU attention kernel.
-LONGEST_PLAIN_ATTENTION, QUERY_BLOCK = 512, 128
+from llama_small.model.attention import Attend
 
 
 class RMSNorm(nn.Module):
@@ -52,30 +46,6 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
 def interleaved(weight: Tensor, head_dim: int) -> Tensor:
     """A query or key matrix whose paired channels are neighbours."""
     return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-
-
-def attend_causally(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Causal attention with grouped queries."""
-    length, group = q.size(2), q.size(1) // k.size(1)
-    is_plain = torch.compiler.is_compiling() and q.is_cpu and length <= LONGEST_PLAIN_ATTENTION
-    # Of CUDA's kernels that never hold all the scores, the one for fp32 can't group queries.
-    if is_plain or (q.is_cuda and q.dtype == torch.float32):
-        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
-    if is_plain:
-        # Blocks of queries skip most of the masked half.
-        ends = range(QUERY_BLOCK, length + QUERY_BLOCK, QUERY_BLOCK)
-        blocks = [
-            _attend_plainly(q[:, :, end - QUERY_BLOCK : end], k[:, :, :end], v[:, :, :end]) for end in ends
-        ]
-        return torch.cat(blocks, dim=2)
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=group > 1)
-
-
-def _attend_plainly(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The queries are the last positions of the keys."""
-    future = torch.full((q.size(2), k.size(2)), -torch.inf).triu(k.size(2) - q.size(2) + 1)
-    scores = (q @ k.mT).float() * q.size(-1) ** -0.5 + future
-    return scores.softmax(-1).to(v.dtype) @ v
 
 
 class Attention(nn.Module):

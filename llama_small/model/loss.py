@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from llama_small.model.ranking import likeliest
+from llama_small.model.ranking import best_pieces
 
 # Enough tokens for efficient matrix products, within a bound on the buffer.
 CHUNK_LOGITS = {"cpu": 1 << 25, "mps": 1 << 26, "cuda": 1 << 28}
-CACHED_LOGITS = 1 << 19
+# What stays in a CPU's inner cache, and the tokens whose logits stay in its outer one.
+CACHED_LOGITS, CACHED_TOKENS = 1 << 19, 256
 
 
 def exponentiate_(logits: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -26,24 +28,14 @@ def exponentiate_(logits: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tenso
     return top, logits.sum(-1, keepdim=True, dtype=torch.float32)
 
 
-def score_logits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether its target is the likeliest piece."""
-    scores = logits.float()
-    return -scores.log_softmax(-1).gather(1, targets[:, None])[:, 0], likeliest(scores, 1)[1][:, 0] == targets
-
-
-def _a_few_rows_at_a_time(kernel: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Any]:
+def _a_few_rows(logits: Tensor) -> int:
     """Without a compiler to fuse them, a kernel's passes at least stay in a CPU's cache."""
+    return max(1, CACHED_LOGITS // logits.size(1)) if logits.is_cpu else len(logits)
 
-    def call(logits: Tensor, other: Tensor | None) -> Any:
-        size = max(1, CACHED_LOGITS // logits.size(1)) if logits.is_cpu else len(logits)
-        parts = logits.split(size)
-        # Targets go with their rows, and offsets are the same for all.
-        others = [other] * len(parts) if other is None or other.is_floating_point() else other.split(size)
-        results = map(kernel, parts, others)
-        return tuple(map(torch.cat, zip(*results, strict=True)))
 
-    return call
+def _exponentiate_eagerly_(logits: Tensor, offsets: Tensor | None) -> tuple[Tensor, ...]:
+    results = [exponentiate_(rows, offsets) for rows in logits.split(_a_few_rows(logits))]
+    return tuple(map(torch.cat, zip(*results, strict=True)))
 
 
 class HeadLoss:
@@ -51,8 +43,7 @@ class HeadLoss:
 
     def __init__(self, dtype: torch.dtype, compiled: Callable[[Any], Any] | None = None) -> None:
         self.dtype, self._buffer = dtype, torch.empty(0)
-        fused = compiled or _a_few_rows_at_a_time
-        self._exponentiate_, self._score_logits = fused(exponentiate_), fused(score_logits)
+        self._exponentiate_ = compiled(exponentiate_) if compiled else _exponentiate_eagerly_
 
     def __call__(
         self, hidden: Tensor, head: Tensor, targets: Tensor, offsets: Tensor | None = None
@@ -63,18 +54,21 @@ class HeadLoss:
     @torch.no_grad()
     def score(self, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         """The summed loss and the number of right guesses."""
-        sums = torch.zeros(2, device=hidden.device)
-        for rows, logits in self._chunks(hidden.to(self.dtype), head.to(self.dtype)):
-            losses, right = self._score_logits(logits, targets[rows].clamp(min=0))
-            sums += torch.where(targets[rows] >= 0, torch.stack([losses, right]), 0).sum(1)
-        return sums
+        (loss, right), targets = torch.zeros(2, device=hidden.device), targets.clamp(min=-1)
+        most = CACHED_TOKENS * len(head) if hidden.is_cpu else CHUNK_LOGITS[hidden.device.type] // 4
+        for rows, logits in self._chunks(hidden.to(self.dtype), head.to(self.dtype), most):
+            right += (best_pieces(logits) == targets[rows]).sum()
+            size = _a_few_rows(logits)
+            for few, theirs in zip(logits.split(size), targets[rows].split(size), strict=True):
+                loss += F.cross_entropy(few.float(), theirs, ignore_index=-1, reduction="sum")
+        return torch.stack([loss, right])
 
     def _with_gradients(
         self, hidden: Tensor, head: Tensor, targets: Tensor, offsets: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         head_grad = torch.zeros_like(head, dtype=self.dtype) if head.requires_grad else None
         head, loss, hidden_grad = head.to(self.dtype), hidden.new_zeros(()), torch.empty_like(hidden)
-        for rows, logits in self._chunks(hidden.to(self.dtype), head):
+        for rows, logits in self._chunks(hidden.to(self.dtype), head, CHUNK_LOGITS[hidden.device.type]):
             is_scored, target = targets[rows, None] >= 0, targets[rows, None].clamp(min=0)
             target_logit = logits.gather(1, target).float() + (0 if offsets is None else offsets[target])
             top, total = self._exponentiate_(logits, offsets)
@@ -88,8 +82,8 @@ class HeadLoss:
                 head_grad.addmm_(logits.T, (hidden[rows] * weight).to(self.dtype))
         return loss, hidden_grad, head_grad
 
-    def _chunks(self, hidden: Tensor, head: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        count = max(1, -(-len(hidden) * len(head) // CHUNK_LOGITS[hidden.device.type]))
+    def _chunks(self, hidden: Tensor, head: Tensor, most_logits: int) -> Iterator[tuple[slice, Tensor]]:
+        count = max(1, -(-len(hidden) * len(head) // most_logits))
         size = max(1, -(-len(hidden) // count))
         # A GPU's allocator reuses the memory by itself, and a CUDA graph must own what it writes to.
         if not hidden.is_cpu or len(self._buffer) < size * len(head):

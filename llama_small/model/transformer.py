@@ -8,16 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llama_small.config.architecture import Architecture
+from llama_small.model.attention import Attend, attend_causally
 from llama_small.model.dropout import dropout
-from llama_small.model.layers import (
-    Attend,
-    Attention,
-    RMSNorm,
-    SwiGLU,
-    attend_causally,
-    rope_at,
-    rope_frequencies,
-)
+from llama_small.model.layers import Attention, RMSNorm, SwiGLU, rope_at, rope_frequencies
 
 EMBEDDING, LAST_GAIN, HEAD = "embed_tokens.weight", "norm.weight", "lm_head.weight"
 

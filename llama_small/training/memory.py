@@ -10,7 +10,7 @@ from llama_small.config.settings import ExecutionSettings
 from llama_small.console import short
 from llama_small.errors import UserError
 from llama_small.hardware import Hardware
-from llama_small.model.layers import LONGEST_PLAIN_ATTENTION
+from llama_small.model.attention import LONGEST_KEPT
 from llama_small.model.loss import CHUNK_LOGITS
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import local_size
@@ -33,10 +33,10 @@ def memory_needed(
     live_blocks = 2 if settings.recompute else model.layers + 1
     casts = live_blocks * model.block_weights * 2 / split if width == 2 and not plan.lora else 0
     per_token = 8 * model.dim + width * (2 * model.dim + (5 * model.dim + 3 * model.hidden_dim) / split)
-    if hardware.device.type == "mps" or (
-        hardware.device.type == "cpu" and model.seq_len <= LONGEST_PLAIN_ATTENTION
-    ):
+    if hardware.device.type == "mps":  # Attention keeps its scores there.
         per_token += 3 * width * model.heads * model.seq_len / split
+    elif hardware.device.type == "cpu" and hardware.dtype == torch.bfloat16:
+        per_token += width * model.heads * min(model.seq_len, LONGEST_KEPT) / split
     activations = tokens * (live_blocks * per_token + 4 * model.dim * model.layers)
     logits = min(CHUNK_LOGITS[hardware.device.type], tokens * model.vocab_size)
     head = 8 * model.vocab_size * model.dim + logits * (width if hardware.compiles else width + 12)

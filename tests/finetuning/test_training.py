@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llama_small.api import load
 from llama_small.errors import UserError
+from llama_small.model.attention import PackedAttention
 from llama_small.model.folder import stored_name
-from llama_small.model.packing import PackedAttention
 from llama_small.parallel.world import World
 from tests.parallel import worker
 from tests.support import curve, final_bytes, flags, load_model, logits_of, make_examples, make_trainer, run

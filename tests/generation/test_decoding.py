@@ -15,7 +15,7 @@ from llama_small.errors import UserError
 from llama_small.generation.decoding import generate, in_order
 from llama_small.generation.sampling import choose
 from llama_small.generation.text import TextStream
-from llama_small.model.ranking import likeliest
+from llama_small.model.ranking import best_pieces, likeliest
 from llama_small.tokenizer.loading import as_json
 from tests.support import make_documents, random_model
 
@@ -121,6 +121,14 @@ def test_the_likeliest_pieces_are_topks(pieces, count):
     logits = torch.randn(5, pieces, generator=torch.Generator().manual_seed(0))
     logits[0, -count:] += 10
     torch.testing.assert_close(tuple(likeliest(logits, count)), tuple(logits.topk(count)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_best_piece_is_argmaxs_with_ties_and_in_rows_of_either_sign(dtype):
+    shifts = torch.tensor([-100, -3, 0, 100]).repeat(10)[:, None]
+    logits = (torch.randn(40, 999, generator=torch.Generator().manual_seed(0)) + shifts).to(dtype)
+    logits[:, ::7] = -torch.inf
+    assert torch.equal(best_pieces(logits), logits.argmax(1))
 
 
 def test_prompts_come_from_flags_lines_records_and_typing(command, pretrained, monkeypatch):

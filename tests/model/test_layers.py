@@ -8,9 +8,10 @@ from transformers.models.llama import modeling_llama
 
 from llama_small.config.architecture import PRESETS, Architecture
 from llama_small.config.model_config import CONFIG_NAMES
+from llama_small.model.attention import attend_causally
 from llama_small.model.dropout import dropout
 from llama_small.model.folder import stored_name
-from llama_small.model.layers import attend_causally, rope_at, rope_frequencies, rotate
+from llama_small.model.layers import rope_at, rope_frequencies, rotate
 from llama_small.model.transformer import weight_shapes
 from tests.support import random_model
 
@@ -82,21 +83,33 @@ def test_rope_matches_transformers_over_the_whole_context():
     )
 
 
-@pytest.mark.parametrize("length", [1, 7, 300, 520])
+def attention_formula(q, k, v):
+    k, v = (part[:, torch.arange(q.size(1)) // (q.size(1) // k.size(1))] for part in (k, v))
+    weights = (torch.einsum("bhtd,bhsd->bhts", q, k) / q.size(-1) ** 0.5).exp().tril()
+    return weights / weights.sum(-1, keepdim=True) @ v
+
+
+@pytest.mark.parametrize("length", [1, 7, 300])
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
-@pytest.mark.parametrize("as_compiled", [False, True])
-def test_attention_follows_its_formula(length, kv_heads, as_compiled, monkeypatch):
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: as_compiled)
+def test_attention_follows_its_formula(length, kv_heads):
     q, kv = activations(2, 4, length, 8), activations(2, 2, kv_heads, length, 8)
-
-    def formula():
-        k, v = kv[:, :, torch.arange(4) // (4 // kv_heads)]
-        weights = (torch.einsum("bhtd,bhsd->bhts", q, k) / 8**0.5).exp().tril()
-        return weights / weights.sum(-1, keepdim=True) @ v
-
     assert_same_function(
-        lambda: attend_causally(q, *kv), formula, q, kv, tolerance=1e-5 if as_compiled else 1e-10
+        lambda: attend_causally(q, *kv), lambda: attention_formula(q, *kv), q, kv, tolerance=1e-10
     )
+
+
+@pytest.mark.parametrize(
+    ("length", "kv_heads", "traced"), [(1, 4, False), (128, 1, False), (300, 2, True), (1200, 2, False)]
+)
+def test_attention_in_bf16_blocks_follows_the_formula_forward_and_backward(length, kv_heads, traced):
+    q, kv = activations(2, 4, length, 8), activations(2, 2, kv_heads, length, 8)
+    ours = torch.compile(attend_causally, backend="aot_eager", fullgraph=True) if traced else attend_causally
+    results = [
+        [output, *torch.autograd.grad(output, (q, kv), q.detach())]
+        for output in (ours(q.bfloat16(), *kv.bfloat16()).double(), attention_formula(q, *kv))
+    ]
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() <= 0.015 * expected.norm() + 1e-9
 
 
 @pytest.mark.parametrize(("kv_heads", "tied"), [(1, False), (2, True), (4, False)])
