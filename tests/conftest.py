@@ -18,6 +18,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests that download, or need llama.cpp")
+    parser.addoption("--kills", type=int, default=4, help="how many runs to kill at random moments")
 
 
 def pytest_runtest_setup(item):

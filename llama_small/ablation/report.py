@@ -14,6 +14,7 @@ from llama_small.ablation.findings import METRIC_NAMES, Findings
 from llama_small.ablation.verdict import Verdict, make_verdict
 from llama_small.console import printable, short
 from llama_small.errors import UserError
+from llama_small.training.board import Board
 
 OUTPUTS = ("results.json", "results.csv", "report.html", "hparams")
 
@@ -70,8 +71,7 @@ def _bars(findings: Findings) -> list[dict[str, float] | None]:
 
 
 def _write_hparams(findings: Findings, folder: Path) -> None:
-    from torch.utils.tensorboard import SummaryWriter  # Slow to import.
-    from torch.utils.tensorboard.summary import hparams
+    from torch.utils.tensorboard.summary import hparams  # Slow to import.
 
     shutil.rmtree(folder, ignore_errors=True)
     rows = tables.cell_rows(findings)
@@ -83,8 +83,7 @@ def _write_hparams(findings: Findings, folder: Path) -> None:
     for index, row in enumerate(rows):
         point = {name: values[index] for name, values in settings.items()}
         domains = {n: sorted(set(values)) for n, values in settings.items() if isinstance(values[0], str)}
-        with SummaryWriter(str(folder / f"{index + 1}-{Path(row['folder']).name}")) as board:
-            for summary in hparams(point, dict.fromkeys(names, 0), domains):
-                board._get_file_writer().add_summary(summary)
-            for name in (name for name in names if row[name] is not None):
-                board.add_scalar(name, row[name])
+        board = Board(folder / f"{index + 1}-{Path(row['folder']).name}")
+        for summary in hparams(point, dict.fromkeys(names, 0), domains):
+            board.add(summary)
+        board.add_scalars({name: row[name] for name in names if row[name] is not None})

@@ -9,6 +9,7 @@ from typing import Any
 from llama_small import storage
 from llama_small.data.cache import fingerprint
 from llama_small.errors import UserError
+from llama_small.training.board import Board
 
 NOT_CURVES = ("step", "tokens", "time", "seconds", "loss_is_estimate")
 
@@ -16,38 +17,33 @@ NOT_CURVES = ("step", "tokens", "time", "seconds", "loss_is_estimate")
 class Metrics:
     def __init__(self, run_folder: Path, step: int, wandb_project: str | None = None) -> None:
         """Goes on from `step`. Later events came from work that was lost and will be done again."""
-        from torch.utils.tensorboard import SummaryWriter  # Slow to import, and only one rank needs it.
-
         self._path = run_folder / "metrics.jsonl"
-        self.events = [event for event in read_events(self._path) if step and event["step"] <= step]
+        kept = [event for event in read_events(self._path) if step and event["step"] <= step]
         with storage.atomically(self._path) as aside:
-            aside.write_text("".join(json.dumps(event) + "\n" for event in self.events))
-        self._board: Any = SummaryWriter(
-            str(run_folder / "tensorboard"), purge_step=step + bool(step), flush_secs=10
-        )
+            aside.write_text("".join(json.dumps(event) + "\n" for event in kept))
+        self._board = Board(run_folder / "tensorboard", step + bool(step))
         self._wandb = _start_wandb(wandb_project, run_folder) if wandb_project else None
 
     def record(self, **event: Any) -> None:
         event["time"] = round(time.time(), 3)
-        self.events.append(event)
         with self._path.open("a") as file:
             file.write(json.dumps(event) + "\n")
         curves = {}
         for name in event.keys() - NOT_CURVES:
             tag = f"validation/{name[4:]}" if name.startswith("val_") else f"train/{name}"
             curves[tag + "_estimate" * (name == "loss" and event["loss_is_estimate"])] = event[name]
-        for tag, value in curves.items():
-            self._board.add_scalar(tag, value, event["step"])
+        self._board.add_scalars(curves, event["step"])
         if self._wandb:
             self._wandb.log(curves | {"step": event["step"]})
 
     def record_sample(self, text: str, step: int) -> None:
+        from torch.utils.tensorboard.summary import text as text_summary  # Slow to import.
+
         # TensorBoard renders Markdown. In an indented block, the model's words stay text.
         block = textwrap.indent("\n".join(text.splitlines()), "    ", lambda line: True)
-        self._board.add_text("sample", block, step)
+        self._board.add(text_summary("sample", block), step)
 
     def close(self) -> None:
-        self._board.close()
         if self._wandb:
             self._wandb.finish()
 
