@@ -1,8 +1,11 @@
 """Against real Hub models and llama.cpp: `./run.sh test --all`."""
 
+import http.client
 import json
 import shutil
+import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -24,24 +27,31 @@ def llama_cpp(program, *arguments):
     return result.stdout.decode()
 
 
-def their_greedy_text(file, prompt, count, *arguments):
-    fixed = [
-        "--temp",
-        0,
-        "--no-display-prompt",
-        "--no-escape",
-        "-t",
-        1,
-        "-c",
-        256,
-        "--no-warmup",
-        "-fa",
-        "off",
-    ]
-    output = llama_cpp(
-        "llama-completion", "-m", file, "-p", prompt, "-n", count, *fixed, *arguments or ["-no-cnv"]
-    )
-    return output.replace(" [end of text]", "").rstrip("\n")
+def their_greedy_text(file, prompt, count):
+    """From the server: on a busy machine, llama-completion exits before it has printed all of its text."""
+    command = ["llama-server", "-m", file, "--host", "llama.sock", "-t", "1", "-c", "256", "-fa", "off"]
+    with subprocess.Popen([*command, "--jinja", "--no-warmup"], stdin=subprocess.DEVNULL) as server:
+        try:
+            while ask_server("GET", "/health").get("status") != "ok":
+                assert server.poll() is None
+                time.sleep(0.05)
+            greedy = {"temperature": 0, "n_predict": count}
+            if isinstance(prompt, str):
+                return ask_server("POST", "/completion", greedy | {"prompt": prompt})["content"]
+            answer = ask_server("POST", "/v1/chat/completions", greedy | {"messages": prompt})
+            return answer["choices"][0]["message"]["content"]
+        finally:
+            server.kill()
+
+
+def ask_server(method, path, body=None):
+    with socket.socket(socket.AF_UNIX) as line:
+        if line.connect_ex("llama.sock"):
+            return {}
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = line
+        connection.request(method, path, body and json.dumps(body))
+        return json.load(connection.getresponse())
 
 
 def test_smollm2_gives_transformers_logits_greedy_text_and_beams():
@@ -103,7 +113,7 @@ def test_llama_cpp_tokenizes_alike_and_gives_our_greedy_text(pretrained, name, k
     prompt = TEXTS[0] if name == BASE else "The di"
     assert their_greedy_text("model.gguf", prompt, 30) == model.generate(
         prompt, temperature=0, max_new_tokens=30
-    ).rstrip("\n")
+    )
 
 
 def test_q8_0_is_about_half_of_f16_and_starts_alike():
@@ -118,9 +128,7 @@ def test_q8_0_is_about_half_of_f16_and_starts_alike():
 def test_llama_cpp_prompts_a_fine_tune_through_its_template(tuning):
     model = load(run(tuning, max_steps=100).folder, precision="fp32")
     model.export_gguf("model.gguf", "f32")
-    prompt = make_examples(1)[0]["instruction"]
-    (ours,) = model.complete([prompt], temperature=0)
+    chat = [{"role": "user", "content": make_examples(1)[0]["instruction"]}]
+    (ours,) = model.complete([chat], temperature=0)
     assert ours.ending == "end"
-    assert (
-        their_greedy_text("model.gguf", prompt, 40, "--jinja", "--single-turn").strip() == ours.text.strip()
-    )
+    assert their_greedy_text("model.gguf", chat, 40).strip() == ours.text.strip()
