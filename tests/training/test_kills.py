@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -104,20 +105,34 @@ def check_recovery(command, arguments, expected):
     assert not list(Path().glob("out/**/*.partial"))
 
 
-def test_after_a_kill_the_same_command_ends_as_an_unbroken_one(phase, seed, arguments_for, unbroken, command):
-    (expected, seconds), draw = unbroken(phase), random.Random(seed)
-    with started(arguments_for(phase)) as process:
+def killed_in(phase, arguments, delay, draw):
+    """Whether the kill came before the phase was over."""
+    with started(arguments) as process:
         wait_for(PHASES[phase][0], process)
-        time.sleep(draw.uniform(0, seconds))
+        time.sleep(delay)
         if phase == "saving":
             wait_for(draw.choice(["out/checkpoints/.*", "out/best/.*", "out/.final*"]), process)
             time.sleep(draw.uniform(0, 0.002))
+        if any(Path().glob(PHASES[phase][1])):
+            return False
         if phase == "grid" and draw.random() < 0.5:  # Its workers outlive it, until they have saved.
             process.kill()
             process.wait()
             for lock in Path().glob("out/cells/*/run.lock"):
                 with filelock.FileLock(lock, timeout=60):
                     pass
+    return process.returncode == -signal.SIGKILL
+
+
+def test_after_a_kill_the_same_command_ends_as_an_unbroken_one(phase, seed, arguments_for, unbroken, command):
+    (expected, seconds), draw = unbroken(phase), random.Random(seed)
+    for attempt in range(10):
+        if killed_in(phase, arguments_for(phase), draw.uniform(0, seconds) / 2**attempt, draw):
+            break
+        for folder in ("out", "cache"):
+            shutil.rmtree(folder)
+    else:
+        pytest.fail("no kill landed")
     check_recovery(command, arguments_for(phase), expected)
 
 
