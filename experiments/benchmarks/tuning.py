@@ -43,14 +43,8 @@ def fine_tuning(examples: str | None, peer_rows: list[int]) -> None:
                     f"transformers, {rows} a pass",
                     f"{rates[-1]:,.0f} tokens/s, {peer.peak_bytes / 1e9:.2f} GB",
                 )
-            ours = timed(
-                [
-                    *LLAMA_SMALL,
-                    "finetune",
-                    *as_arguments(values | {"lora": lora, "out": f"{folder}/run"}),
-                    "--json",
-                ]
-            )
+            flags = as_arguments(values | {"lora": lora, "out": f"{folder}/run"})
+            ours = timed([*LLAMA_SMALL, "finetune", *flags, "--json"])
             events = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
             times = [event["time"] for event in events if "loss" in event]
         rate = tokens / (times[-1] - times[0])

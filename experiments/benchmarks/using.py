@@ -83,18 +83,8 @@ def _llama_cpp_rate(folder: Path, batch: int) -> float:
     """Its decoding alone, without prompts or sampling, at the better of its two kinds of attention."""
     with tempfile.TemporaryDirectory() as scratch:
         timed([*LLAMA_SMALL, "export", folder, "--gguf", file := Path(scratch, "model.gguf"), "--json"])
-        sizes = [
-            "-npp",
-            12,
-            "-ntg",
-            NEW_TOKENS,
-            "-npl",
-            f"{batch},{batch}",
-            "-c",
-            256 * batch,
-            "-t",
-            usable_cores(),
-        ]
+        sizes = ["-npp", 12, "-ntg", NEW_TOKENS, "-npl", f"{batch},{batch}"]
+        sizes += ["-c", 256 * batch, "-t", usable_cores()]
         rates = []
         for flash in ("on", "off"):
             command = ["llama-batched-bench", "-m", file, *sizes, "-fa", flash, "--output-format", "jsonl"]

@@ -27,14 +27,17 @@ def write_report(findings: Findings, out: Path) -> tuple[str, dict[str, Any]]:
         raise UserError(f"{out / taken[0]} is not from a report, and would be replaced. Pass another --out.")
     verdict = make_verdict(findings)
     storage.write_json(results_file, results := tables.as_json(findings, verdict))
-    for name, text in [
+    for name, content in [
         ("results.csv", tables.as_csv(findings)),
         ("report.html", _page(findings, verdict, out)),
     ]:
         with storage.atomically(out / name) as aside:
-            aside.write_bytes(text.encode(errors="replace"))
+            aside.write_bytes(content.encode(errors="replace"))
     _write_hparams(findings, out / "hparams")
-    return f"{tables.as_text(findings, verdict)}\n\nReport: {out / 'report.html'}", results
+    text = f"{tables.as_text(findings, verdict)}\n\nReport: {out / 'report.html'}"
+    if findings.winner:
+        text += f"\nTo train the winner for longer:\n    {printable(findings.winner.longer_command)}"
+    return text, results
 
 
 def _page(findings: Findings, verdict: Verdict, out: Path) -> str:

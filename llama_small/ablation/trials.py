@@ -54,10 +54,18 @@ class Trial:
         """Repeats the run, in a folder of its own."""
         if not self.config:
             return ""
-        values, processes = self.config["requested"], self.config["execution"]["processes"]
+        return self._launched(arguments_of(self.config["requested"] | {"out": None, "wandb": None}))
+
+    @property
+    def longer_command(self) -> str:
+        longer = 3 * int(self.spent("tokens"))
+        return self._launched(["--config", str(self.folder / "config.json"), "--max-tokens", str(longer)])
+
+    def _launched(self, arguments: list[str]) -> str:
+        processes = self.config["execution"]["processes"]
         launcher = ["torchrun", *["--nproc-per-node", str(processes)] * (processes > 1), "-m"]
-        module = "llama_small.finetune" if values.get("model") else "llama_small.train"
-        return shlex.join([*launcher, module, *arguments_of(values | {"out": None, "wandb": None})])
+        module = "llama_small.finetune" if self.config["requested"].get("model") else "llama_small.train"
+        return shlex.join([*launcher, module, *arguments])
 
 
 def is_settled(folder: Path) -> bool:

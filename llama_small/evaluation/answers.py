@@ -35,13 +35,11 @@ class Task:
 def final_number(text: str) -> Fraction | None:
     """The last one that is marked as the answer, or a number that is the whole text."""
     marked = MARKED_NUMBER.findall(f"#### {text}" if re.fullmatch(NUMBER, text.strip().rstrip(".")) else text)
-    if (
-        not marked
-        or len(digits := marked[-1][1].replace(",", "")) > LONGEST_ANSWER
-        or re.search("/0+$", digits)
-    ):
+    sign, digits = marked[-1] if marked else ("", "")
+    digits = digits.replace(",", "")
+    if not 0 < len(digits) <= LONGEST_ANSWER or re.search("/0+$", digits):
         return None
-    return Fraction(digits) * (-1 if marked[-1][0] else 1)
+    return Fraction(digits) * (-1 if sign else 1)
 
 
 def reference_number(question: str, answer: str) -> Fraction:
@@ -64,9 +62,8 @@ def final_expression(text: str) -> str | None:
     """What follows the last mark, or else the last line, without its "= 24"."""
     *before, last = re.split(MARK, text, flags=re.IGNORECASE)
     lines = last.strip(" :*\n").splitlines() or [""]
-    expression = re.sub(r"=\s*24$|^24\s*=", "", lines[0 if before else -1].strip(" .$`*")).translate(
-        PLAIN_SIGNS
-    )
+    line = lines[0 if before else -1].strip(" .$`*")
+    expression = re.sub(r"=\s*24$|^24\s*=", "", line).translate(PLAIN_SIGNS)
     is_arithmetic = len(expression) <= LONGEST_ANSWER and re.fullmatch(r"[0-9+\-*/() ]+", expression)
     return " ".join(expression.split()) if is_arithmetic else None
 

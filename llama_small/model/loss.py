@@ -54,7 +54,8 @@ class HeadLoss:
     @torch.no_grad()
     def score(self, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         """The summed loss and the number of right guesses."""
-        (loss, right), targets = torch.zeros(2, device=hidden.device), targets.clamp(min=-1)
+        loss, right = torch.zeros(2, device=hidden.device)
+        targets = targets.clamp(min=-1)
         most = CACHED_TOKENS * len(head) if hidden.is_cpu else CHUNK_LOGITS[hidden.device.type] // 4
         for rows, logits in self._chunks(hidden.to(self.dtype), head.to(self.dtype), most):
             right += (best_pieces(logits) == targets[rows]).sum()

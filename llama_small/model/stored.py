@@ -30,9 +30,8 @@ class StoredModel:
     def __init__(self, name: str) -> None:
         """`name` is a run folder, a model folder, a checkpoint or a Hub name."""
         self.name, self.folder = name, model_folder(name)
-        self._is_adapter = (self.folder / ADAPTER_FILE).is_file() and not (
-            self.folder / WEIGHTS_FILE
-        ).exists()
+        has_weights = (self.folder / WEIGHTS_FILE).exists()
+        self._is_adapter = (self.folder / ADAPTER_FILE).is_file() and not has_weights
         self._files = [ADAPTER_FILE] if self._is_adapter else weight_files(self.folder)
         if self._is_adapter and not read_record(self.folder / ADAPTER_FILE):
             raise UserError(f"{name} is another program's adapter. Merge it with PEFT, and open the result.")
@@ -65,10 +64,9 @@ class StoredModel:
         for name in self._files:
             with _opened(self.folder / name) as file:
                 for key in file.keys():  # noqa: SIM118
+                    ours = key.removeprefix(ADAPTER_PREFIX).removeprefix("model.")
                     if not key.endswith("rotary_emb.inv_freq"):  # Old models store what the config implies.
-                        weights[key.removeprefix(ADAPTER_PREFIX).removeprefix("model.")] = file.get_tensor(
-                            key
-                        )
+                        weights[ours] = file.get_tensor(key)
         if self._is_adapter:
             weights = self._merged_into_base(weights)
         if self.architecture.tie_embeddings and HEAD in weights:

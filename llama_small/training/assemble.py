@@ -60,16 +60,13 @@ def train(settings: Settings) -> Result:
             ) from None
         finally:
             folder.release()
-        return Result(
-            folder.path, summary, world.on_main(lambda: describe_result(summary, experiment, folder.path))
-        )
+        description = world.on_main(lambda: describe_result(summary, experiment, folder.path))
+        return Result(folder.path, summary, description)
 
 
 def _train(experiment: Experiment, folder: RunFolder, hardware: Hardware, layout: Layout) -> dict[str, Any]:
-    plan = experiment.plan
-    data = experiment.data
+    plan, data, world = experiment.plan, experiment.data, layout.world
     execution = experiment.settings.execution
-    world = layout.world
     rows = choose_micro_batch(plan, execution, hardware, layout)
     resolved = {"hardware": str(hardware), "processes": world.size, "micro_batch_size": rows}
     if summary := world.on_main(lambda: folder.claim(resolved)):

@@ -17,9 +17,7 @@ NOTICEABLE_LOSS = 0.01
 
 
 def describe_plan(experiment: Experiment, hardware: Hardware, ranks: int, rows: int, out: Path) -> str:
-    plan = experiment.plan
-    data = experiment.data
-    model = experiment.architecture
+    plan, data, model = experiment.plan, experiment.data, experiment.architecture
     execution = experiment.settings.execution
     loss = (
         f"softmax sampled over {plan.scored_pieces(0):,} pieces" if plan.loss == "sampled" else "exact loss"

@@ -69,6 +69,15 @@ def test_best_is_the_winning_settings_best_run_and_is_scored_on_the_test_data(fi
     assert results["test_scores"]["loss"] == pytest.approx(expected)
 
 
+def test_the_report_ends_with_a_command_that_trains_the_winner_for_longer(command, finished):
+    study, results = finished
+    arguments = shlex.split(command("report", study, "--out", "again")[1].splitlines()[-1])[3:]
+    longer = json.loads(command("train", *arguments, "--json")[1])
+    settings = json.loads(Path(longer["folder"], "config.json").read_text())["settings"]
+    assert longer["tokens"] == 3 * results["cells"][0]["tokens"]
+    assert (settings["scheduler"], settings["lr"]) == (results["cells"][0]["scheduler"], 3e-3)
+
+
 def test_tensorboard_gets_each_cells_settings(finished):
     starts = [
         metadata.parse_session_start_info_plugin_data(value.metadata.plugin_data.content).hparams
