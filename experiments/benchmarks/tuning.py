@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from timing import LLAMA_SMALL, report, timed
-from workloads import HUB_MODEL, script
+from workloads import HUB_MODEL, machine, script
 
 from llama_small.config.fields import as_arguments
 
@@ -37,7 +37,7 @@ def fine_tuning(examples: str | None, peer_rows: list[int]) -> None:
             rates = []
             for rows in peer_rows:
                 job = {"model": HUB_MODEL, "lora": lora, "rows": rows, "steps": f"{folder}/steps.json"}
-                peer = script("tuning_peer.py", json.dumps(job))
+                peer = script("tuning_peer.py", json.dumps(job | {"bf16": machine()["bf16"]}))
                 rates.append(tokens / (peer.output[-1] - peer.output[0]))
                 report(
                     f"transformers, {rows} a pass",

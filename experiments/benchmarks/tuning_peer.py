@@ -1,4 +1,4 @@
-"""The peer in fine-tuning: transformers with PEFT under bf16, on the examples of our first steps.
+"""The peer in fine-tuning: transformers with PEFT, in our precision, on the examples of our first steps.
 
 Each step's examples are sorted by length before they are padded into micro-batches. It prints JSON.
 """
@@ -15,7 +15,7 @@ job = json.loads(sys.argv[1])
 device = "cuda" if torch.cuda.is_available() else "cpu"
 # Frozen weights need no fp32 copy. Trained ones do, or small updates are rounded away.
 model = AutoModelForCausalLM.from_pretrained(
-    job["model"], dtype=torch.bfloat16 if job["lora"] else torch.float32
+    job["model"], dtype=torch.bfloat16 if job["lora"] and job["bf16"] else torch.float32
 )
 if job["lora"]:
     model = get_peft_model(
@@ -36,7 +36,7 @@ for examples in steps:
                 zip(*examples[start : start + job["rows"]], strict=True), (0, -100), strict=True
             )
         )
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16, enabled=job["bf16"]):
             loss = model(
                 ids, labels=labels, shift_labels=labels, num_items_in_batch=scored, use_cache=False
             ).loss

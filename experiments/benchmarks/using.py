@@ -1,4 +1,4 @@
-"""Generating and scoring, against transformers in bf16 and llama.cpp in f16."""
+"""Generating and scoring, against transformers in our precision and llama.cpp in f16."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from timing import LLAMA_SMALL, Timed, report, timed
-from workloads import HUB_MODEL, Workload, script
+from workloads import HUB_MODEL, Workload, machine, script
 
 from llama_small.config.fields import as_arguments
 from llama_small.hub import model_folder
@@ -31,7 +31,7 @@ def generation(workload: Workload) -> None:
         ]:
             print(f"Greedy generation, {title}, batch {batch}, {NEW_TOKENS} tokens")
             job = {"folder": str(folder), "prompts": prompts[:batch], "new_tokens": NEW_TOKENS}
-            peers = {"transformers": _side("their_generation", **job).output}
+            peers = {"transformers": _side("their_generation", **job, bf16=machine()["bf16"]).output}
             if shutil.which("llama-batched-bench"):
                 peers["llama.cpp"] = _llama_cpp_rate(folder, batch)
             rate = _side("our_generation", **job).output
@@ -53,7 +53,7 @@ def scoring(workload: Workload) -> None:
         for title, folder, seq_len, chars in cases:
             (file := ours.parent / "text.txt").write_text(text[:chars], "utf-8")
             print(f"Scoring {len(text[:chars]):,} characters, {title}, from process start")
-            job = {"folder": str(folder), "file": str(file), "seq_len": seq_len}
+            job = {"folder": str(folder), "file": str(file), "seq_len": seq_len, "bf16": machine()["bf16"]}
             sizes = dict.fromkeys(max(1, tokens // seq_len) for tokens in (512, 1024))
             peer = min(
                 (_side("their_scoring", **job, rows=rows) for rows in sizes), key=lambda run: run.seconds

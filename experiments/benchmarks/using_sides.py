@@ -21,10 +21,12 @@ def best_rate(tokens_of: Callable[[], int], repeats: int = 3) -> float:
     return max(rates)
 
 
-def their_model(folder: str) -> tuple[Any, Any]:
+def their_model(folder: str, bf16: bool) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16 if bf16 else torch.float32).to(
+        DEVICE
+    )
     return model, AutoTokenizer.from_pretrained(folder, padding_side="left")
 
 
@@ -37,8 +39,8 @@ def our_generation(folder: str, prompts: list[str], new_tokens: int) -> float:
     )
 
 
-def their_generation(folder: str, prompts: list[str], new_tokens: int) -> float:
-    model, tokenizer = their_model(folder)
+def their_generation(folder: str, prompts: list[str], new_tokens: int, bf16: bool) -> float:
+    model, tokenizer = their_model(folder, bf16)
     tokenizer.pad_token = tokenizer.eos_token
     inputs = tokenizer(prompts, return_tensors="pt", padding=True).to(DEVICE)
     lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
@@ -46,9 +48,9 @@ def their_generation(folder: str, prompts: list[str], new_tokens: int) -> float:
 
 
 @torch.inference_mode()
-def their_scoring(folder: str, file: str, seq_len: int, rows: int) -> dict[str, float]:
+def their_scoring(folder: str, file: str, seq_len: int, rows: int, bf16: bool) -> dict[str, float]:
     """The usual loop. It is timed from outside, like our command."""
-    model, tokenizer = their_model(folder)
+    model, tokenizer = their_model(folder, bf16)
     ids = torch.tensor(tokenizer(Path(file).read_text("utf-8")).input_ids, device=DEVICE)
     batches = ids[: len(ids) // seq_len * seq_len].view(-1, seq_len).split(rows)
     losses = [model(batch, labels=batch, use_cache=False).loss * len(batch) for batch in batches]
