@@ -33,6 +33,7 @@ class Hardware:
     device: torch.device
     dtype: torch.dtype
     compiles: bool
+    may_round: bool  # unless fp32 was asked for
 
     def compiled(self, function: Any, dynamic: bool = False) -> Any:
         if not self.compiles:
@@ -100,6 +101,7 @@ def choose_device(requested: str) -> str:
 
 def prepare_hardware(settings: ExecutionSettings, device: torch.device) -> Hardware:
     use_bf16 = _has_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
+    may_round = settings.precision != "fp32"
     obstacle = _compile_obstacle(device) if settings.compile else None
     if obstacle:
         say(f"Running without torch.compile, which is slower: {obstacle}.")
@@ -107,13 +109,14 @@ def prepare_hardware(settings: ExecutionSettings, device: torch.device) -> Hardw
         # A grid trains many shapes in one process. Past its limit, torch would run the rest eagerly.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
     if device.type == "cuda":
-        torch.set_float32_matmul_precision("high" if settings.precision == "auto" or use_bf16 else "highest")
+        torch.set_float32_matmul_precision("high" if may_round else "highest")
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Keep freed tensors' pages. Handing them back costs a page fault for each 4 KB of every step.
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-    return Hardware(device, torch.bfloat16 if use_bf16 else torch.float32, settings.compile and not obstacle)
+    dtype = torch.bfloat16 if use_bf16 else torch.float32
+    return Hardware(device, dtype, settings.compile and not obstacle, may_round)
 
 
 def _has_bf16(device: torch.device) -> bool:

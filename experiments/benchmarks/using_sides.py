@@ -53,8 +53,9 @@ def their_scoring(folder: str, file: str, seq_len: int, rows: int, bf16: bool) -
     model, tokenizer = their_model(folder, bf16)
     ids = torch.tensor(tokenizer(Path(file).read_text("utf-8")).input_ids, device=DEVICE)
     batches = ids[: len(ids) // seq_len * seq_len].view(-1, seq_len).split(rows)
-    losses = [model(batch, labels=batch, use_cache=False).loss * len(batch) for batch in batches]
-    return {"loss": float(sum(losses)) / (len(ids) // seq_len), "tokens": len(ids)}
+    # Tensors kept from each pass would fragment the heap.
+    losses = [model(batch, labels=batch, use_cache=False).loss.item() * len(batch) for batch in batches]
+    return {"loss": sum(losses) / (len(ids) // seq_len), "tokens": len(ids)}
 
 
 if __name__ == "__main__":

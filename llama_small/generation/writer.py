@@ -32,7 +32,9 @@ class Writer:
     def __init__(self, stored: StoredModel, hardware: Hardware) -> None:
         self.tokenizer, self._name = stored.tokenizer, stored.name
         self.has_template = isinstance(self.tokenizer, JsonTokenizer) and bool(self.tokenizer.chat_template)
-        self.model = for_inference(stored.architecture, stored.weights(), hardware.dtype, hardware.device)
+        self.model = for_inference(
+            stored.architecture, stored.weights(), hardware.dtype, hardware.device, hardware.may_round
+        )
 
     def stream(
         self, prompts: Iterable[Prompt], settings: GenerationSettings, raw: bool = False

@@ -5,47 +5,24 @@ run in the chosen precision, and everything between them in fp32.
 """
 
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llama_small.config.architecture import Architecture
 from llama_small.model.layers import interleaved
+from llama_small.model.products import Product, product_with
 from llama_small.model.transformer import Llama
-
-# From this width on, torch's own kernel streams a weight past one row faster than oneDNN's does.
-SHORTEST_STREAMED_ROW = 512
-
-
-class Product:
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = weight
-        is_tuned = weight.is_cpu and weight.dtype == torch.bfloat16 and torch.backends.mkldnn.is_available()
-        self._is_tuned = is_tuned and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-    def __call__(self, x: Tensor) -> Tensor:
-        x = x.to(self._weight.dtype)
-        if not self._is_tuned or x.shape[1:-1].numel() > 1:  # A prompt's pass is bound by arithmetic.
-            return F.linear(x, self._weight)
-        if len(x) > 1 or x.size(-1) < SHORTEST_STREAMED_ROW:
-            return torch.ops.mkldnn._linear_pointwise.default(x, self._packed, None, "none", [], "")
-        was_enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
-        try:
-            return F.linear(x, self._weight)
-        finally:
-            torch.backends.mkldnn.enabled = was_enabled
-
-    @cached_property
-    def _packed(self) -> Tensor:
-        """In the kernel's own order, which it would otherwise make at every call."""
-        return torch.ops.mkldnn._reorder_linear_weight(self._weight, 32)
 
 
 def for_inference(
-    architecture: Architecture, weights: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device
+    architecture: Architecture,
+    weights: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    device: torch.device,
+    may_round: bool,
 ) -> Llama:
     model = Llama.from_weights(architecture, {name: weight.to(device) for name, weight in weights.items()})
     model.requires_grad_(False)
@@ -53,7 +30,7 @@ def for_inference(
 
     def product(norm: nn.Module | None, *matrices: Tensor) -> Product:
         gain = norm.get_parameter("weight").float() * architecture.dim**0.5 if norm else 1
-        return Product((torch.cat(matrices) * gain).to(dtype))
+        return product_with((torch.cat(matrices) * gain).to(dtype), may_round)
 
     block: Any  # Its modules give way to plain functions.
     for block in model.layers:

@@ -56,7 +56,11 @@ class HeadLoss:
         """The summed loss and the number of right guesses."""
         loss, right = torch.zeros(2, device=hidden.device)
         targets = targets.clamp(min=-1)
-        most = CACHED_TOKENS * len(head) if hidden.is_cpu else CHUNK_LOGITS[hidden.device.type] // 4
+        most = CHUNK_LOGITS[hidden.device.type] // (1 if hidden.is_cpu else 4)
+        if (
+            hidden.is_cpu and self.dtype == torch.bfloat16
+        ):  # fp32 products lose more on few tokens than this gains.
+            most = CACHED_TOKENS * len(head)
         for rows, logits in self._chunks(hidden.to(self.dtype), head.to(self.dtype), most):
             right += (best_pieces(logits) == targets[rows]).sum()
             size = _a_few_rows(logits)

@@ -1,0 +1,60 @@
+"""Products of a few rows with a fixed weight, which cost what it takes to read the weight."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Product = Callable[[Tensor], Tensor]
+
+# From this width on, torch's own kernel streams a bf16 weight past one row faster than oneDNN's does.
+SHORTEST_STREAMED_ROW = 512
+
+
+def product_with(weight: Tensor, may_round: bool) -> Product:
+    """`may_round` lets an fp32 weight be kept in fp16, which halves the reading. Sums stay in fp32."""
+    if weight.is_cpu and torch.backends.mkldnn.is_available():
+        if weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            return _Packed(weight)
+        if weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+            return _halved(weight) if may_round and _can_halve(weight) else _Packed(weight)
+    return partial(_plain, weight)
+
+
+def _plain(weight: Tensor, x: Tensor) -> Tensor:
+    return F.linear(x.to(weight.dtype), weight)
+
+
+def _can_halve(weight: Tensor) -> bool:
+    has_kernel = torch.backends.quantized.engine in ("x86", "fbgemm")
+    return has_kernel and max(map(abs, weight.aminmax())) <= torch.finfo(torch.float16).max
+
+
+def _halved(weight: Tensor) -> Product:
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
+    return lambda x: torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+
+
+class _Packed:
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight
+        self._streams = weight.dtype == torch.bfloat16 and weight.size(1) >= SHORTEST_STREAMED_ROW
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.to(self._weight.dtype)
+        if x.shape[1:-1].numel() > 1:  # A prompt's pass is bound by arithmetic.
+            return F.linear(x, self._weight)
+        if len(x) > 1 or not self._streams:
+            return torch.ops.mkldnn._linear_pointwise.default(x, self._packed, None, "none", [], "")
+        was_enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+        try:
+            return F.linear(x, self._weight)
+        finally:
+            torch.backends.mkldnn.enabled = was_enabled
+
+    @cached_property
+    def _packed(self) -> Tensor:
+        """In the kernel's own order, which it would otherwise make at every call."""
+        return torch.ops.mkldnn._reorder_linear_weight(self._weight, 32)
