@@ -29,7 +29,7 @@ def _plain(weight: Tensor, x: Tensor) -> Tensor:
 
 def _can_halve(weight: Tensor) -> bool:
     has_kernel = torch.backends.quantized.engine in ("x86", "fbgemm")
-    return has_kernel and max(map(abs, weight.aminmax())) <= torch.finfo(torch.float16).max
+    return has_kernel and float(max(weight.max(), -weight.min())) <= torch.finfo(torch.float16).max
 
 
 def _halved(weight: Tensor) -> Product:
