@@ -1,5 +1,6 @@
 """Writing that survives a kill or a full disk: write aside, sync, then rename into place."""
 
+import errno
 import json
 import os
 import shutil
@@ -85,5 +86,8 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network and shared mounts can't sync.
+            raise
     finally:
         os.close(descriptor)

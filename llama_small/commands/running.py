@@ -1,5 +1,6 @@
 """Running a command: failures as one line with an exit code."""
 
+import io
 import json
 import os
 import sys
@@ -15,6 +16,8 @@ SECONDS_FOR_FIRST_RANK_TO_SPEAK = 5
 
 
 def run_command(command: Callable[[Sequence[str]], None], arguments: Sequence[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write what this encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command(arguments)
     except UserError as error:

@@ -88,9 +88,12 @@ def _list_local(location: str) -> Listing:
 
 
 def _walk(
-    folder: str, prefix: str, parents: set[int], skipped: re.Pattern[str] | None = None
+    folder: str, prefix: str, parents: set[str], skipped: re.Pattern[str] | None = None
 ) -> Iterator[tuple[str, DataFile]]:
     """Unlike fsspec's walk, this follows links, as a Hub cache needs, and stays out of .git."""
+    # Inode numbers can't tell a cycle: Windows gives none here, and mounts repeat them.
+    if (real := os.path.realpath(folder)) in parents:
+        return
     for entry in os.scandir(folder):
         name = prefix + entry.name
         if skipped and skipped.search(name + "/"):
@@ -99,8 +102,8 @@ def _walk(
         status = entry.stat(follow_symlinks=not is_hidden)
         if is_hidden or stat.S_ISREG(status.st_mode):
             yield name, _local_file(entry.path, status)
-        elif stat.S_ISDIR(status.st_mode) and status.st_ino not in parents:
-            yield from _walk(entry.path, name + "/", parents | {status.st_ino}, skipped)
+        elif stat.S_ISDIR(status.st_mode):
+            yield from _walk(entry.path, name + "/", parents | {real}, skipped)
 
 
 def _local_file(path: str, status: os.stat_result) -> DataFile:

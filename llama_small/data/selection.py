@@ -26,10 +26,17 @@ HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/|__pycache__/|~\$)|~$")
 METADATA = re.compile(
     r"readme.*|(licen[sc]e|copying|notice|citation|(sha\d*|md5)sums?|checksums?|metadata)(\.\w+)?"
     r"|_success|desktop\.ini|requirements\.txt|.*\.(crc|lock|md5|sha256|ipynb)|(dataset_(infos?|dict)"
-    r"|dataset-metadata|config|state|manifest|stats|croissant|datapackage|package(-lock)?)\.json",
+    r"|dataset-metadata|config|state|manifest|stats|croissant|datapackage|package(-lock)?)\.json"
+    r"|(gsm8k|game24)-\d{8}-\d{6}\.jsonl",  # Our predictions hold test questions.
     re.IGNORECASE,
 )
 RUN_FOLDER_MARK = "run.lock"
+# The files that tell a run or a report. On Windows a lock's file goes when the lock is released.
+OUR_FOLDERS = {
+    RUN_FOLDER_MARK: RUN_FOLDER_MARK,
+    "metrics.jsonl": "config.json",
+    "report.html": "results.json",
+}
 
 
 @dataclass
@@ -69,7 +76,11 @@ def select(location: str) -> Selection:
         selection.splits["train"] = list(listing.files.values())
         return selection
 
-    runs = tuple(n.removesuffix(RUN_FOLDER_MARK) for n in listing.files if n.endswith(RUN_FOLDER_MARK))
+    runs = tuple(
+        folder + slash
+        for folder, slash, name in (path.rpartition("/") for path in listing.files)
+        if name in OUR_FOLDERS and folder + slash + OUR_FOLDERS[name] in listing.files
+    )
     types: dict[str, FileType] = {}
     for name, file in listing.files.items():
         named_as = file_type(name)

@@ -53,12 +53,24 @@ def chosen(data="d", **values):
         (["c_train_00.txt", "c_train_01.txt"], ["c_val.txt"], ["metadata.csv", "README_zh.md", "side.py"]),
         (["a.md", "docs/dev/setup.md"], [], [f"cache/validation-{'0' * 24}/text.jsonl"]),
         (["a.txt"], [], ["runs/x/run.lock", "runs/x/metrics.jsonl"]),
+        (["a.txt"], [], ["runs/x/config.json", "runs/x/metrics.jsonl", "runs/x/best/tokenizer.json"]),
+        (["a.txt"], [], ["r/report.html", "r/results.json", "r/results.csv", "gsm8k-20270101-120000.jsonl"]),
+        (["a.txt", "dry-a.txt"], [], ["dry-run.lock"]),
     ],
 )
 def test_what_a_folder_gives(training, validation, others, capsys):
     tree(*training, *validation, *others)
     assert chosen() == [training, validation]
     assert "passed over" in capsys.readouterr().err
+
+
+def test_links_are_followed_but_never_in_a_circle():
+    tree("a/b/c/deep.txt")
+    Path("far").mkdir()
+    Path("far/away.txt").write_text("x")
+    Path("d/a/b/far").symlink_to(Path("far").resolve())
+    Path("d/a/b/up").symlink_to(Path("d").resolve())
+    assert chosen()[0] == ["a/b/c/deep.txt", "a/b/far/away.txt"]
 
 
 def test_a_split_is_trained_on_only_when_named_outright():
