@@ -10,7 +10,8 @@ tuning=()
 if [[ -z "${MODEL:-}" ]]; then
     MODEL="$out/base"
     llama-small train --dim 128 --heads 4 --vocab-size 1024 --max-tokens 5e5 --out "$MODEL"
-    tuning=(--lr 3e-3 --batch-size 32 --epochs 6) # So small a model has everything to learn.
+    tuning=(--lr 3e-3 --batch-size 32) # So small a model has everything to learn.
+    [[ " $* " =~ " --max-"(steps|tokens) ]] || tuning+=(--epochs 6)
 fi
 llama-small finetune --model "$MODEL" --data "$out/puzzles" --out "$out/tuned" ${tuning[@]+"${tuning[@]}"} "$@"
 

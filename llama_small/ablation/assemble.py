@@ -53,19 +53,22 @@ def ablate(flags: dict[str, Any], settings: GridSettings, out: Path) -> Outcome:
         findings = analyse(study.trials(), study.saved["skipped"])
         study.keep_best(findings.winner)
         is_complete = all(trial.status not in ("unfinished", "not started") for trial in findings.trials)
-        if test and findings.winner and is_complete:
-            test.score(study, findings.winner)
-        return write_report(with_test_scores(findings, study), study.path)
+        try:
+            if test and findings.winner and is_complete:
+                test.score(study, findings.winner)
+        finally:  # A fault in the test data must not cost the verdict.
+            outcome = write_report(with_test_scores(findings, study), study.path)
+        return outcome
 
 
 def report(runs: list[Path], out: Path | None) -> Outcome:
+    if out and (out / STUDY_FILE).exists() and [run.resolve() for run in runs] != [out.resolve()]:
+        raise UserError(f"--out {out} is a study, which has its own report. Name another folder.")
     if len(runs) == 1 and (runs[0] / STUDY_FILE).exists():
         study = Study(runs[0])
         findings = analyse(study.trials(), study.saved["skipped"])
         with study.locked() if not out else nullcontext():
             return write_report(with_test_scores(findings, study), out or study.path)
-    if out and (out / STUDY_FILE).exists():
-        raise UserError(f"--out {out} is a study, which has its own report. Name another folder.")
     return write_report(analyse(find_trials(runs), []), out or Path("runs", "report"))
 
 

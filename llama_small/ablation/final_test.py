@@ -10,6 +10,8 @@ from llama_small.ablation.study import Study
 from llama_small.ablation.trials import Trial
 from llama_small.config.generation import ScoringSettings
 from llama_small.config.settings import Settings
+from llama_small.data.conversations import holds_examples, read_conversations
+from llama_small.data.documents import Reader, Tally
 from llama_small.data.files import DataFile
 from llama_small.data.sources import find_sources, source_to_score
 from llama_small.errors import UserError
@@ -21,7 +23,7 @@ TEST_FILE = "test.json"
 
 class FinalTest:
     def __init__(self, locations: tuple[str, ...], settings: Settings) -> None:
-        """Finds the files now, so that a mistake comes out before the training."""
+        """Reads the files now, so that a mistake comes out before the training."""
         self._settings = settings
         self._data = replace(settings.data, data=locations, weights=(), max_documents=None)
         self._source, (training, validation) = source_to_score(self._data), find_sources(settings.data)
@@ -29,12 +31,23 @@ class FinalTest:
         for file in self._source.files:
             if any(_is_copy(file, other) for other in used):
                 raise UserError(f"--test-data {file.name} is also trained or validated on. Name other text.")
+        fields, files = settings.tuning.fields if settings.tuning else None, self._source.files
+        has_examples = holds_examples(files[0], self._data, fields)
+        records = (
+            read_conversations(files, self._data, fields, Tally())
+            if has_examples
+            else Reader(files, self._data)
+        )
+        if not sum(1 for _ in records):
+            raise UserError(f"--test-data {self._source.name} has no text to score.")
 
     def score(self, study: Study, winner: Trial) -> None:
         wanted, tuning = {"winner": winner.folder.name, "data": self._source.key}, self._settings.tuning
         if not wanted.items() <= _saved(study).items():
             seq_len = winner.config["requested" if tuning else "settings"]["seq_len"]
-            scoring = ScoringSettings.among((vars(tuning) if tuning else {}) | {"seq_len": seq_len})
+            # As in validation, overlong examples are counted and left out, however many.
+            limits = {"seq_len": seq_len, "max_dropped": 1.0}
+            scoring = ScoringSettings.among((vars(tuning) if tuning else {}) | limits)
             scores = score_files(
                 StoredModel(str(study.path / "best")), self._data, self._settings.execution, scoring
             )

@@ -121,7 +121,7 @@ class _Inputs:
 
     def check(self, point: Point, settings: Settings, processes: int) -> None:
         try:
-            plan = plan_without_data(_without_warmup(settings), self._base(settings))
+            plan = plan_without_data(settings.without_warmup(), self._base(settings))
             check_layout(settings.execution, plan.architecture, processes)
         except UserError as error:
             raise UserError(f"with {label(point)}: {error}" if point else error) from None
@@ -135,17 +135,13 @@ class _Inputs:
         key = (settings.data, settings.base, settings.tuning, settings.model.seq_len, budget)
         if key not in self._data:
             with each_message_once(self._said):
-                self._data[key] = open_data(_without_warmup(settings), self._base(settings))
+                self._data[key] = open_data(settings.without_warmup(), self._base(settings))
         return Experiment(settings, self._base(settings), self._data[key])
 
     def _base(self, settings: Settings) -> StoredModel | None:
         if settings.base and settings.base not in self._bases:
             self._bases[settings.base] = StoredModel(settings.base)
         return self._bases.get(settings.base or "")
-
-
-def _without_warmup(settings: Settings) -> Settings:
-    return replace(settings, optimization=replace(settings.optimization, warmup="0"))
 
 
 def _refuse_other_validation(experiments: list[tuple[Point, Experiment]]) -> None:

@@ -30,7 +30,7 @@ from llama_small.hardware import choose_device, prepare_hardware
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import World
 from llama_small.training.memory import USABLE_SHARE, choose_micro_batch, memory_needed
-from llama_small.training.metrics import read_events
+from llama_small.training.metrics import METRICS_FILE, read_events
 from llama_small.training.signals import StoppedError, StopRequests
 
 ATTEMPT = "=== attempt\n"
@@ -125,9 +125,7 @@ def _claim_in_turn(study: Study, names: Iterable[str]) -> Iterator[tuple[str, fi
 
 
 def _steps_done(study: Study, name: str) -> int:
-    return max(
-        (event["step"] for event in read_events(study.folder(name) / "metrics.jsonl", 1024)), default=0
-    )
+    return max((event["step"] for event in read_events(study.folder(name) / METRICS_FILE, 1024)), default=0)
 
 
 def _conclude(study: Study, name: str, cell: Cell, exit_code: int) -> str:

@@ -121,8 +121,7 @@ class Study:
         if source and (not source.exists() or _has_same_weights(best, source)):
             return
         if best.exists():
-            twins = (cell for cell in self.path.glob("cells/*/best") if _has_same_weights(best, cell))
-            if any(not filecmp.dircmp(best, twin).left_only for twin in twins):
+            if any(_is_copy(best, cell) for cell in self.path.glob("cells/*/best")):
                 storage.remove(best)
             else:
                 kept = best.rename(Path(tempfile.mkdtemp(prefix="earlier-", dir=self.path), "best"))
@@ -134,6 +133,11 @@ class Study:
     def _folder_names(self) -> dict[str, str]:
         """By their experiments' identities."""
         return {folder.name.rpartition("_")[2]: folder.name for folder in self.path.glob("cells/*")}
+
+
+def _is_copy(folder: Path, original: Path) -> bool:
+    names = [path.name for path in folder.iterdir()]
+    return filecmp.cmpfiles(folder, original, names, shallow=False)[0] == names
 
 
 def _has_same_weights(first: Path, second: Path) -> bool:

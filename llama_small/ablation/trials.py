@@ -17,8 +17,8 @@ from llama_small.config.settings import (
     names_in,
 )
 from llama_small.errors import UserError
-from llama_small.training.metrics import read_events
-from llama_small.training.run_folder import DIVERGENCE_FILE
+from llama_small.training.metrics import METRICS_FILE, read_events
+from llama_small.training.run_folder import DIVERGENCE_FILE, SUMMARY_FILE
 
 Status = Literal["finished", "unfinished", "not started", "diverged", "failed"]
 # What the fingerprints stand for. A path by itself makes no other experiment.
@@ -70,7 +70,7 @@ class Trial:
 
 def is_settled(folder: Path) -> bool:
     """Training it again would give the same."""
-    return (folder / "summary.json").exists() or (folder / DIVERGENCE_FILE).exists()
+    return (folder / SUMMARY_FILE).exists() or (folder / DIVERGENCE_FILE).exists()
 
 
 def read_trial(folder: Path) -> Trial:
@@ -78,12 +78,12 @@ def read_trial(folder: Path) -> Trial:
         return Trial(folder, "not started")
     trial = Trial(folder, "unfinished", storage.read_json(folder / "config.json"))
     # The summary first: a run that ends meanwhile must not pass for finished with half of its events.
-    if (folder / "summary.json").exists():
-        trial.status, trial.summary = "finished", storage.read_json(folder / "summary.json")
+    if (folder / SUMMARY_FILE).exists():
+        trial.status, trial.summary = "finished", storage.read_json(folder / SUMMARY_FILE)
     elif (folder / DIVERGENCE_FILE).exists():
         message = storage.read_json(folder / DIVERGENCE_FILE)["message"]
         trial.status, trial.message = "diverged", message.split(". What ")[0]
-    trial.events, trial.seed = read_events(folder / "metrics.jsonl"), trial.config["settings"]["seed"]
+    trial.events, trial.seed = read_events(folder / METRICS_FILE), trial.config["settings"]["seed"]
     if trial.status == "finished" and not trial.curve("val_loss"):
         trial.status, trial.message = "failed", "its metrics.jsonl is missing or empty"
     return trial

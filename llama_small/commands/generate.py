@@ -34,6 +34,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_switch("--raw", "continue the text itself, without the model's template")
     parser.add_json()
     parser.add_settings("decoding", GenerationSettings)
+    parser.add_settings("--prompts-file", DataSettings, only=["csv_quotes", "encoding", "skip_bad_records"])
     parser.add_settings("execution", ExecutionSettings, only=["device", "precision"])
     flags = parser.given(arguments)
     settings, execution = GenerationSettings.among(flags), ExecutionSettings.among(flags)
@@ -41,7 +42,9 @@ def main(arguments: Sequence[str]) -> None:
     if flags["prompts_file"]:
         from llama_small.data.prompts import read_prompts
 
-        prompts += read_prompts(DataSettings(data=flags["prompts_file"], split_on="lines"))
+        prompts += read_prompts(
+            DataSettings.among(flags | {"data": flags["prompts_file"], "split_on": "lines"})
+        )
     with importing():
         from llama_small.api import Model
         from llama_small.model.stored import StoredModel

@@ -38,6 +38,7 @@ class ScoringSettings(Checked):
     seq_len: int | None = setting(None, parse.count, "tokens in a row (default: the context, up to 2048)")
     prompt_field: str | None = setting(None, parse.text, "field with the prompt (default: recognised)")
     response_field: str | None = setting(None, parse.text, "field with the response (default: answer)")
+    max_dropped: float = setting(0.1, parse.share, "largest share of examples that may be too long to score")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -25,7 +25,7 @@ PLACE = ("out", "wandb", "device", "tensor_parallel", "fsdp")
 
 def describe_settings(settings: Settings, plan: Plan) -> dict[str, Any]:
     """`settings` has every resolved value. `requested` has what was asked for, with null for derived."""
-    requested = settings.flat()
+    requested = (settings.repeats or settings).flat()
     for name in ("data", "val_data"):
         requested[name] = [from_anywhere(location) for location in requested[name]]
     for name in ("cache_dir", "out", "template"):
@@ -48,26 +48,33 @@ def arguments_of(values: dict[str, Any]) -> list[str]:
 
 def settings_from_config(path: Path, flags: dict[str, Any]) -> Settings:
     """The settings in a run's config.json, or in a JSON object of settings, changed by `flags`."""
-    return Settings.of(**values_from_config(path, flags) | flags)
+    asked, saved = Settings.of(**values_from_config(path, flags) | flags), _read_config(path)
+    if "requested" not in saved or flags.keys() - {*vars(ExecutionSettings()), *vars(RunSettings())}:
+        return asked
+    # A plain repeat takes the resolved values, whatever the defaults are today.
+    length = {name: saved["requested"][name] for name in LENGTH_SETTINGS}
+    # The way the length was given decides how much of a huge corpus is read.
+    resolved = saved["settings"] | (length if any(length.values()) else {})
+    return dataclasses.replace(Settings.of(**_anywhere(resolved) | flags), repeats=asked)
 
 
 def values_from_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    """Those that still hold once `flags` are applied."""
-    file = path / "config.json" if path.is_dir() else path
-    if not file.is_file():
-        raise UserError(f"--config: no file at {file}.")
-    values = storage.read_json(file)
+    """What was asked for and still holds once `flags` are applied. Derived values then follow the flags."""
+    values = _read_config(path)
     if "requested" in values:
-        # Values that were derived from a changed one, such as a preset's width, must follow it.
-        is_repeat = flags.keys() <= {*vars(ExecutionSettings()), *vars(RunSettings())}
-        requested = values["requested"]
-        length = {name: requested[name] for name in LENGTH_SETTINGS}
-        # The way the length was given decides how much of a huge corpus is read.
-        resolved = values["settings"] | (length if any(length.values()) else {})
-        values = {
-            name: value for name, value in (resolved if is_repeat else requested).items() if name not in PLACE
-        }
+        values = _anywhere(values["requested"])
     for rivals in (LENGTH_SETTINGS, ("tokenizer", "vocab_size")):
         if flags.keys() & rivals:
             values |= dict.fromkeys(rivals)
     return values
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    file = path / "config.json" if path.is_dir() else path
+    if not file.is_file():
+        raise UserError(f"--config: no file at {file}.")
+    return storage.read_json(file)
+
+
+def _anywhere(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in PLACE}

@@ -165,7 +165,7 @@ class RunSettings(Checked):
         None, parse.steps_or_epochs, "steps (500) or epochs (0.5ep) between validations (default: by cost)"
     )
     save_every: int | str | None = setting(
-        None, parse.steps_or_epochs, "steps or epochs between checkpoints, besides every 10 min"
+        None, parse.steps_or_epochs, "steps or epochs between checkpoints, besides every 9 min"
     )
     log_every: int | str = setting(10, parse.steps_or_epochs, "steps or epochs between logged losses")
     wandb: str | None = setting(None, parse.text, "also log to this Weights & Biases project")
@@ -181,6 +181,8 @@ class Settings:
     execution: ExecutionSettings
     run: RunSettings
     tuning: TuningSettings | None = None
+    # Where these are a run's resolved values: what that run was asked for.
+    repeats: "Settings | None" = None
 
     def __post_init__(self) -> None:
         if self.tuning and self.model.init_from:
@@ -217,15 +219,19 @@ class Settings:
         return "llama_small.finetune" if self.tuning else "llama_small.train"
 
     def flat(self) -> dict[str, Any]:
-        groups = filter(None, dataclasses.asdict(self).values())
-        return {name: value for group in groups for name, value in group.items()}
+        groups = filter(None, (getattr(self, name) for name in (*GROUPS, "tuning")))
+        return {name: value for group in groups for name, value in dataclasses.asdict(group).items()}
+
+    def without_warmup(self) -> Self:
+        """For checks made before the number of steps is known."""
+        return dataclasses.replace(self, optimization=dataclasses.replace(self.optimization, warmup="0"))
 
 
 def names_in(*groups: Any) -> list[str]:
     return [field.name for group in groups for field in dataclasses.fields(group)]
 
 
-GROUPS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Settings) if f.name != "tuning"}
+GROUPS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Settings) if f.default is not None}
 # What a trained model has already decided.
 FIXED_BY_BASE = (
     *("tokenizer", "vocab_size", "preset", "tie_embeddings", "init_from", "recipe"),

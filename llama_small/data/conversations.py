@@ -103,9 +103,11 @@ def conversation_in(
 
 def _pair(names: list[str], pairs: list[tuple[str, str]], needs_response: bool = True) -> Fields:
     for prompt, response in pairs:
-        found = find_field(names, prompt), find_field(names, response)
-        if found[0] and (found[1] or not needs_response):
-            return found[0], found[1] or response
+        if (asked := find_field(names, prompt)) and (answered := find_field(names, response)):
+            return asked, answered
+    for prompt, response in () if needs_response else pairs:
+        if asked := find_field(names, prompt):
+            return asked, response
     return None
 
 

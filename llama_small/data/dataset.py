@@ -6,16 +6,12 @@ from typing import Protocol
 from llama_small.config.plan import Plan, Size
 from llama_small.data.batches import Batch, Batches
 from llama_small.data.pieces import PieceFacts
-from llama_small.data.sources import Source
 from llama_small.tokenizer.pieces import Tokenizer
 
 
 class Dataset(Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...
-
-    @property
-    def sources(self) -> list[Source]: ...
 
     @property
     def size(self) -> Size: ...

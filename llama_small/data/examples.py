@@ -42,10 +42,10 @@ class Selected:
         start, length = self.facts["start"][row], self.facts["length"][row]
         return self.store.tokens[start : start + length + 1]
 
-    def batches(self, scores_prompt: bool = False) -> Iterator[Batch]:
+    def batches(self) -> Iterator[Batch]:
         for start in range(0, len(self.facts), EXAMPLES_AT_ONCE):
             rows = range(start, min(start + EXAMPLES_AT_ONCE, len(self.facts)))
-            yield as_batch([self.tokens(row) for row in rows], scores_prompt)
+            yield as_batch([self.tokens(row) for row in rows], scores_prompt=False)
 
     @property
     def fingerprint(self) -> str:
@@ -206,7 +206,7 @@ def fitting(selected: Selected, seq_len: int | None, max_dropped: float, purpose
     if dropped == len(lengths) or dropped > max_dropped * len(lengths):
         raise UserError(
             f"{told}. Pass --seq-len {int(np.quantile(lengths, 0.99, method='higher'))} to keep nearly all"
-            + (", or a higher --max-dropped to go on without them." if purpose == "training" else ".")
+            + (", or a higher --max-dropped to go on without them." if dropped < len(lengths) else ".")
         )
     if dropped:
         say(f"{told}, and are left out (see --seq-len)")

@@ -13,6 +13,7 @@ from llama_small.console import Progress, say
 from llama_small.data.batches import Batch, rows_in_order
 from llama_small.data.chunks import chunks, encode, spans
 from llama_small.data.conversations import holds_examples
+from llama_small.data.corpus import BYTES_PER_TOKEN
 from llama_small.data.documents import Reader
 from llama_small.data.examples import all_examples, fitting, with_template
 from llama_small.data.sources import Source, source_to_score
@@ -27,11 +28,11 @@ from llama_small.parallel.world import World
 from llama_small.tokenizer.loading import as_json
 from llama_small.tokenizer.pieces import Tokenizer
 
-LONGEST_DEFAULT_ROW = 2048
+LONGEST_SCORED_ROW = 2048
 PASS_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 1 << 15}
 # With less work than this, compiling takes longer than it saves.
 FLOP_WORTH_COMPILING = {"cpu": 5e13, "mps": 0, "cuda": 3e16}
-BYTES_PER_TOKEN, PROGRESS_TOKENS = 4, 2048
+PROGRESS_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def score_files(
     source = source_to_score(data)
     shape = stored.architecture
     device = torch.device(choose_device(execution.device))
-    seq_len = scoring.seq_len or min(shape.context, LONGEST_DEFAULT_ROW)
+    seq_len = scoring.seq_len or min(shape.context, LONGEST_SCORED_ROW)
     flop = 2 * shape.parameters * source.size / BYTES_PER_TOKEN
     is_long = flop > FLOP_WORTH_COMPILING[device.type]
     hardware = prepare_hardware(replace(execution, compile=execution.compile and is_long), device)
@@ -96,6 +97,6 @@ def _example_batches(
     tokenizer = with_template(as_json(stored.tokenizer), source, tuning)
     examples = all_examples(source, tokenizer, tuning, source.settings.max_documents)
     # The limit is not the model's context, so that a base and its fine-tune are scored on the same examples.
-    examples = fitting(examples, scoring.seq_len, tuning.max_dropped, "given")
+    examples = fitting(examples, scoring.seq_len, scoring.max_dropped, "given")
     text_bytes.append(int(examples.facts["response_bytes"].sum()))
     return examples.batches()

@@ -41,6 +41,8 @@ HOW_TO_NAME_FIELDS = "If it has some, name them with --prompt-field and --respon
 
 def plan_without_data(settings: Settings, base: StoredModel | None) -> Plan:
     """Making it checks the flags against each other before any long work."""
+    if settings.tuning:  # The examples' lengths decide the number of steps.
+        settings = settings.without_warmup()
     if base:
         return provisional_plan(settings, continued_architecture(settings.model, base.architecture))
     vocab_size = settings.data.vocab_size or DEFAULT_VOCAB_SIZE

@@ -11,13 +11,14 @@ from llama_small.data.cache import fingerprint
 from llama_small.errors import UserError
 from llama_small.training.board import Board
 
+METRICS_FILE = "metrics.jsonl"
 NOT_CURVES = ("step", "tokens", "time", "seconds", "loss_is_estimate")
 
 
 class Metrics:
     def __init__(self, run_folder: Path, step: int, wandb_project: str | None = None) -> None:
         """Goes on from `step`. Later events came from work that was lost and will be done again."""
-        self._path = run_folder / "metrics.jsonl"
+        self._path = run_folder / METRICS_FILE
         kept = [event for event in read_events(self._path) if step and event["step"] <= step]
         with storage.atomically(self._path) as aside:
             aside.write_text("".join(json.dumps(event) + "\n" for event in kept))

@@ -11,7 +11,7 @@ from llama_small.console import duration, printable, short
 from llama_small.data.dataset import Dataset
 from llama_small.hardware import Hardware
 from llama_small.training.experiment import Experiment
-from llama_small.training.metrics import read_events
+from llama_small.training.metrics import METRICS_FILE, read_events
 
 NOTICEABLE_LOSS = 0.01
 
@@ -68,7 +68,7 @@ def describe_result(summary: dict[str, Any], experiment: Experiment, out: Path) 
     trend = (
         f"Validation loss rose after that, to {summary['final_val_loss']:.4f}: the model is overfitting."
         if overfits
-        else _trend(read_events(out / "metrics.jsonl"), plan)
+        else _trend(read_events(out / METRICS_FILE), plan)
     )
     if start is not None:
         verdict = "That is no better than" if summary["best_val_loss"] >= start else "That is down from"

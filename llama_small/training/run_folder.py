@@ -28,7 +28,7 @@ CONTENT_NAMES = {
     "validation": "the validation text",
     "base": "the model to start from",
 }
-DIVERGENCE_FILE = "diverged.json"
+SUMMARY_FILE, DIVERGENCE_FILE = "summary.json", "diverged.json"
 
 
 def default_folder(experiment: Experiment) -> Path:
@@ -75,7 +75,7 @@ class RunFolder:
         for folder in (self.path, self.path / "best", self.path / "checkpoints"):
             storage.remove_partial_writes(folder)
         (self.path / DIVERGENCE_FILE).unlink(missing_ok=True)
-        summary = self.path / "summary.json"
+        summary = self.path / SUMMARY_FILE
         return storage.read_json(summary) if summary.exists() else None
 
     def release(self) -> None:
@@ -131,7 +131,7 @@ class RunFolder:
             self._write_model(
                 aside, weights, {"step": summary["steps"], "val_loss": summary["final_val_loss"]}
             )
-        storage.write_json(self.path / "summary.json", summary)
+        storage.write_json(self.path / SUMMARY_FILE, summary)
 
     def _write_model(
         self, folder: Path, weights: dict[str, Tensor], record: dict[str, Any], adapter: Any = None

@@ -18,6 +18,7 @@ from tensorboard.plugins.hparams import metadata
 
 from llama_small.ablation.assemble import ablate
 from llama_small.ablation.grid import Earlier, make_grid
+from llama_small.ablation.study import Study
 from llama_small.api import load
 from llama_small.config.grid import AXES, GridSettings
 from llama_small.parallel.world import World
@@ -103,6 +104,24 @@ def test_added_values_and_seeds_train_only_the_new_cells(command, small, finishe
     assert len(cells("study")) == len(before) + 2
 
 
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_an_earlier_best_is_kept_if_its_card_was_edited(finished, is_edited):
+    study = Study(shutil.copytree(finished[0], Path("study")))
+    if is_edited:
+        Path("study/best/README.md").write_text("mine")
+    study.keep_best(None)
+    assert [card.read_text() for card in Path("study").glob("earlier-*/best/README.md")] == [
+        "mine"
+    ] * is_edited
+
+
+def test_a_report_never_replaces_another_studys(command, finished):
+    shutil.copytree(finished[0], "other")
+    for runs in (finished[0], finished[0] / "cells"):
+        assert "has its own report" in command("report", runs, "--out", "other")[2]
+    assert command("report", "other", "--out", "other")[0] == 0
+
+
 def test_length_changes_no_derived_default_and_a_later_axis_keeps_them(small):
     values = as_lists(small | {"batch_size": None, "max_steps": None, "max_tokens": [1e5, 1e7]})
     grid = make_grid(values, 2, 1, Earlier())
@@ -133,11 +152,13 @@ def test_the_plan_names_twins_skips_and_mostly_warmup_and_trains_nothing(command
         ({"warmup": ["50", "60"]}, "every cell would be skipped"),
         ({"seeds": 3000}, "limit"),
         ({"test_data": "same"}, "also trained or validated on"),
+        ({"test_data": "broken.jsonl"}, "broken.jsonl, line 2"),
         ({"out": "."}, "not a study's"),
     ],
 )
 def test_a_bad_grid_is_refused_before_training(command, small, changes, message):
     shutil.copy(small["data"], "same")
+    Path("broken.jsonl").write_text('{"text": "Fine."}\n{"text": ')
     code, _, errors = command("ablate", *flags(small | changes))
     assert (code, message in errors, Path("runs").exists()) == (2, True, False)
 

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from llama_small.config.generation import GenerationSettings
+from llama_small.config.settings import DataSettings
+from llama_small.data.conversations import PAIRS
 from llama_small.evaluation.answers import TASKS, final_expression, final_number, makes_24, puzzle_numbers
-from llama_small.evaluation.tasks import Problem, pass_at, score_task
+from llama_small.evaluation.tasks import Problem, pass_at, read_problems, score_task
 from llama_small.generation.writer import Completion
 from tests.support import run, write_records
 
@@ -110,3 +112,10 @@ def test_a_model_that_learned_its_answers_gets_them_right(command, tuning):
     ]
     assert json.loads(command(*arguments, "--json")[1])["accuracy"] == 2 / 3
     assert "exists" in command(*arguments)[2]
+
+
+@pytest.mark.parametrize(("prompt", "response"), PAIRS)
+def test_questions_come_from_every_pair_of_fields(prompt, response):
+    data = DataSettings(data=write_records("test.jsonl", [{prompt: "2 + 2?", response: "#### 4"}]))
+    (problem,) = read_problems(TASKS["gsm8k"], data, None)
+    assert (problem.question, problem.expected) == ("2 + 2?", 4)

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from llama_small.api import load
 from llama_small.config.settings import Settings
 from llama_small.data.batches import IGNORED, Batch
+from llama_small.data.examples import as_batch
 from llama_small.data.passes import my_passes
 from llama_small.errors import UserError
 from llama_small.model.stored import StoredModel
@@ -43,7 +44,7 @@ def only_example(tuning, record, **changes):
     data = opened(
         tuning, data=write_records("one.jsonl", [record, other(record)]), val_data=validation, **changes
     )
-    (batch,) = data.validation.batches(changes.get("loss_on_prompt", False))
+    batch = as_batch([data.validation.tokens(0)], data.scores_prompt)
     ids = [*batch.inputs[0].tolist(), int(batch.targets[0, -1])]
     scored = batch.targets[batch.targets != IGNORED]
     turns = np.split(scored, np.flatnonzero(scored == data.tokenizer.eos_id) + 1)[:-1]

@@ -18,7 +18,17 @@ from llama_small.model.attention import PackedAttention
 from llama_small.model.folder import stored_name
 from llama_small.parallel.world import World
 from tests.parallel import worker
-from tests.support import curve, final_bytes, flags, load_model, logits_of, make_examples, make_trainer, run
+from tests.support import (
+    curve,
+    final_bytes,
+    flags,
+    load_model,
+    logits_of,
+    make_examples,
+    make_trainer,
+    run,
+    write_records,
+)
 
 LORA = {"lora": True, "lora_rank": 4, "lora_alpha": 12, "lora_targets": ["all"]}
 IDS = list(range(1, 400, 9))
@@ -189,3 +199,25 @@ def test_packed_attention_in_bf16_follows_the_librarys_in_fp32_forward_and_backw
         output = packed.attend(*(part.to(dtype) for part in inputs)).float()
         results.append([output, *torch.autograd.grad(output, inputs, inputs[0].detach())])
     assert_close(*results, atol=0.08, rtol=0.03)
+
+
+def test_a_warmup_is_checked_against_the_steps_that_the_examples_give(tuning):
+    values = tuning | {"max_steps": None, "max_tokens": 3000}
+    steps = run(values).summary["steps"]
+    assert steps - 1 > 3000 / (6 * 64), "full rows would give fewer steps"
+    assert run(values, warmup=steps - 1).summary["steps"] == steps
+    with pytest.raises(UserError, match=f"whole run of {steps} steps"):
+        run(values, warmup=steps)
+
+
+def test_a_grids_test_data_may_hold_overlong_examples(command, tuning):
+    records = [*make_examples(200)[-2:], {"instruction": "Go on.", "output": "and on " * 99}]
+    values = tuning | {
+        "seq_len": 64,
+        "seeds": 1,
+        "jobs": 1,
+        "test_data": write_records("unseen.jsonl", records),
+    }
+    code, output, errors = command("ablate", "finetune", *flags(values), "--json")
+    assert (code, "1 of 3 given examples are longer" in errors) == (0, True)
+    assert json.loads(output)["test_scores"]["tokens"]

@@ -142,10 +142,14 @@ def test_prompts_come_from_flags_lines_records_and_typing(command, pretrained, m
     assert [prompt for prompt, _ in expected] == ["The", "The é"]
     Path("lines.txt").write_bytes("\ufeffThe \r\n\r\nThe é".encode())
     Path("records.jsonl").write_text('{"prompt": "The"}\n{"text": "The \\u00e9"}\n')
+    Path("western.txt").write_text("The\nThe é", "cp1252")
+    Path("strings.json").write_text('["The", "The \\u00e9"]')
     monkeypatch.setattr("sys.stdin", io.StringIO("The\n\nThe é\n"))
     for arguments in (
         ["--prompts-file", "lines.txt"],
         ["--prompts-file", "records.jsonl"],
+        ["--prompts-file", "western.txt", "--encoding", "cp1252"],
+        ["--prompts-file", "strings.json"],
         ["--interactive"],
     ):
         assert texts(*arguments) == expected
@@ -173,3 +177,9 @@ def test_a_mistake_in_python_is_a_user_error(pretrained):
 
 def test_a_vanishing_temperature_is_greedy():
     assert choose(torch.tensor([[0.1, 0.6, 0.3]]), GenerationSettings(temperature=1e-50), [0.9]) == [1]
+
+
+def test_text_that_the_outputs_encoding_lacks_is_escaped(command, pretrained, monkeypatch):
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert command("generate", pretrained, "--prompt", "é日", "--max-new-tokens", 1)[0] == 0
+    assert output.buffer.getvalue().startswith(b"\xe9\\u65e5")

@@ -252,6 +252,22 @@ def test_a_config_repeats_a_run_from_another_folder_and_flags_change_it(values, 
     assert events(longer.folder, "loss")[-1]["step"] == 20
 
 
+def test_derived_values_follow_a_flag_after_a_repeat_too(values):
+    first = run(values, scheduler="cosine", hidden_dim=None).folder
+    repeat = train(settings_from_config(first, {"out": "repeat"})).folder
+    changes = {"scheduler": "wsd", "dim": 64}
+    assert settings_from_config(repeat, changes) == settings_from_config(first, changes)
+    assert settings_from_config(repeat, changes).optimization.decay_fraction is None
+
+
+def test_a_file_system_that_cannot_sync_still_gets_its_run(values, monkeypatch):
+    def refuse(descriptor):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr("os.fsync", refuse)
+    assert (run(values).folder / "final").is_dir()
+
+
 def test_a_newer_format_is_refused_and_left_alone(values, monkeypatch):
     stop_after(monkeypatch, 3, values)
     state = Path("broken/checkpoints/step-3/state.json")

@@ -47,6 +47,8 @@ def read_json(stream: IO[str], wanted: str | None) -> Iterator[Record]:
 
 def json_objects(stream: IO[str]) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
     for line, value in _values(stream):
+        if isinstance(value, str):
+            value = {"text": value}
         yield line, value if isinstance(value, dict | BadRecord) else _not_an_object(value, line)
 
 
