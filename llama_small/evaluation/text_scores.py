@@ -29,6 +29,7 @@ from llama_small.tokenizer.loading import as_json
 from llama_small.tokenizer.pieces import Tokenizer
 
 LONGEST_SCORED_ROW = 2048
+# In bf16. In fp32, half as many fill the same caches.
 PASS_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 1 << 15}
 # With less work than this, compiling takes longer than it saves.
 FLOP_WORTH_COMPILING = {"cpu": 5e13, "mps": 0, "cuda": 3e16}
@@ -50,7 +51,8 @@ def score_files(
     flop = 2 * shape.parameters * source.size / BYTES_PER_TOKEN
     is_long = flop > FLOP_WORTH_COMPILING[device.type]
     hardware = prepare_hardware(replace(execution, compile=execution.compile and is_long), device)
-    pass_tokens = (execution.micro_batch_size or max(1, PASS_TOKENS[device.type] // seq_len)) * seq_len
+    rows = PASS_TOKENS[device.type] * 2 // hardware.dtype.itemsize // seq_len
+    pass_tokens = (execution.micro_batch_size or max(1, rows)) * seq_len
 
     text_bytes: list[int] = []
     if is_packed := holds_examples(source.files[0], data, scoring.fields):
