@@ -31,15 +31,14 @@ class FinalTest:
         for file in self._source.files:
             if any(_is_copy(file, other) for other in used):
                 raise UserError(f"--test-data {file.name} is also trained or validated on. Name other text.")
-        fields, files = settings.tuning.fields if settings.tuning else None, self._source.files
-        has_examples = holds_examples(files[0], self._data, fields)
-        records = (
-            read_conversations(files, self._data, fields, Tally())
-            if has_examples
-            else Reader(files, self._data)
-        )
-        if not sum(1 for _ in records):
+        if not self._count_records():
             raise UserError(f"--test-data {self._source.name} has no text to score.")
+
+    def _count_records(self) -> int:
+        files, fields = self._source.files, self._settings.tuning.fields if self._settings.tuning else None
+        if holds_examples(files[0], self._data, fields):
+            return sum(1 for _ in read_conversations(files, self._data, fields, Tally()))
+        return sum(1 for _ in Reader(files, self._data))
 
     def score(self, study: Study, winner: Trial) -> None:
         wanted, tuning = {"winner": winner.folder.name, "data": self._source.key}, self._settings.tuning

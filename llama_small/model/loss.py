@@ -57,9 +57,8 @@ class HeadLoss:
         loss, right = torch.zeros(2, device=hidden.device)
         targets = targets.clamp(min=-1)
         most = CHUNK_LOGITS[hidden.device.type] // (1 if hidden.is_cpu else 4)
-        if (
-            hidden.is_cpu and self.dtype == torch.bfloat16
-        ):  # fp32 products lose more on few tokens than this gains.
+        # In fp32, products of so few tokens lose more than the cache gains.
+        if hidden.is_cpu and self.dtype == torch.bfloat16:
             most = CACHED_TOKENS * len(head)
         for rows, logits in self._chunks(hidden.to(self.dtype), head.to(self.dtype), most):
             right += (best_pieces(logits) == targets[rows]).sum()
