@@ -16,18 +16,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from llama_small.config.data_settings import READING_SETTINGS, DataSettings
 from llama_small.config.fields import refuse_unknown
-from llama_small.config.generation import GGUF_TYPES, GenerationSettings, ScoringSettings
+from llama_small.config.generation_settings import GGUF_TYPES, GenerationSettings, ScoringSettings
 from llama_small.config.saved import settings_from_config
-from llama_small.config.settings import READING_SETTINGS, DataSettings, ExecutionSettings, Settings, names_in
+from llama_small.config.settings import ExecutionSettings, Settings, names_in
 from llama_small.errors import UserError, require
-from llama_small.generation.writer import Completion, Prompt, Writer
-from llama_small.hardware import choose_device, prepare_hardware
-from llama_small.model.stored import StoredModel
+from llama_small.execution.hardware import choose_device, prepare_hardware
+from llama_small.generation.generator import Completion, Prompt, Writer
+from llama_small.model_io.stored_model import StoredModel
 
 if TYPE_CHECKING:
     from llama_small.evaluation.text_scores import Scores
-    from llama_small.training.assemble import Result
+    from llama_small.run.start import Result
 
 __all__ = ["Completion", "Model", "UserError", "load", "train"]
 
@@ -70,8 +71,8 @@ class Model:
         self, task: str, *data: Location, predictions: Location | None = None, **settings: Any
     ) -> dict[str, Any]:
         """Accuracy on gsm8k or game24. One sample is greedy."""
-        from llama_small.evaluation.answers import TASKS
-        from llama_small.evaluation.tasks import read_problems, score_task
+        from llama_small.evaluation.tasks.answers import TASKS
+        from llama_small.evaluation.tasks.checked_answers import read_problems, score_task
 
         known = [*READING_SETTINGS, *names_in(GenerationSettings), "prompt_field", "response_field"]
         refuse_unknown(settings, known, "a task")
@@ -86,7 +87,7 @@ class Model:
 
     def export_gguf(self, path: Location, type: str = "f16") -> None:
         require("gguf", "exporting")
-        from llama_small.model.gguf_file import write_gguf
+        from llama_small.model_io.gguf_file import write_gguf
 
         if type not in GGUF_TYPES:
             raise UserError(f"no type {type!r}: choose from {', '.join(GGUF_TYPES)}.")
@@ -106,9 +107,9 @@ def load(model: Location, *, device: str = "auto", precision: str = "auto") -> M
 
 def train(config: Location | None = None, **settings: Any) -> "Result":
     """Pretrain or, given `model`, fine-tune. `config` is a JSON file of settings, or a run to repeat."""
-    from llama_small.training import assemble
+    from llama_small.run import start
 
-    return assemble.train(settings_from_config(Path(config), settings) if config else Settings.of(**settings))
+    return start.train(settings_from_config(Path(config), settings) if config else Settings.of(**settings))
 
 
 def _decoding(settings: dict[str, Any]) -> GenerationSettings:

@@ -6,11 +6,16 @@ from pathlib import Path, PurePath
 from llama_small import storage
 from llama_small.config.model_config import architecture_of
 from llama_small.errors import UserError
+from llama_small.file_names import (
+    ADAPTER_FILE,
+    BEST,
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    WEIGHTS_INDEX,
+    checkpoints_of,
+)
 from llama_small.locations import is_hub_name
 
-WEIGHTS_FILE = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-ADAPTER_FILE = "adapter_model.safetensors"
 TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -21,18 +26,12 @@ TOKENIZER_FILES = (
 )
 
 
-def checkpoints_of(run_folder: Path) -> list[Path]:
-    """The newest first."""
-    found = [path for path in run_folder.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
-    return sorted(found, key=lambda path: -int(path.name[5:]))
-
-
 def model_folder(name: str) -> Path:
     """A model folder or checkpoint, a run's or a study's best model, or a downloaded one."""
     if is_hub_name(name):
         return _cached(name, _has_model) or _download_model(name)
     path = Path(name).expanduser()
-    for folder in [path, path / "best", *checkpoints_of(path)]:
+    for folder in [path, path / BEST, *checkpoints_of(path)]:
         if any((folder / file).is_file() for file in (WEIGHTS_FILE, WEIGHTS_INDEX, ADAPTER_FILE)):
             return folder
     if any(file.suffix in (".bin", ".pth", ".pt") for file in [path, *path.glob("*")]):
@@ -48,7 +47,7 @@ def tokenizer_path(name: str) -> Path:
     if is_hub_name(name):
         return _cached(name, _has_tokenizer) or _download(name, TOKENIZER_FILES)
     path = Path(name).expanduser()
-    return path / "best" if (path / "best").is_dir() else path
+    return path / BEST if (path / BEST).is_dir() else path
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -64,9 +63,9 @@ def weight_files(folder: Path) -> list[str]:
 
 def _download_model(name: str) -> Path:
     folder = _download(name, ["config.json"])
-    if not (folder / "config.json").is_file():
+    if not (folder / CONFIG_FILE).is_file():
         raise UserError(f"{name} has no config.json, so it is not a model in transformers' format.")
-    architecture_of(storage.read_json(folder / "config.json"), name)  # Refuse it before fetching gigabytes.
+    architecture_of(storage.read_json(folder / CONFIG_FILE), name)  # Refuse it before fetching gigabytes.
     # The weights come last, so that a download which has them is whole.
     folder = _download(name, [*TOKENIZER_FILES, WEIGHTS_INDEX])
     folder = _download(name, weight_files(folder))
@@ -98,7 +97,7 @@ def _download(name: str, files: Sequence[str]) -> Path:
 
 
 def _has_model(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and _has_weights(folder) and _has_tokenizer(folder)
+    return (folder / CONFIG_FILE).is_file() and _has_weights(folder) and _has_tokenizer(folder)
 
 
 def _has_weights(folder: Path) -> bool:

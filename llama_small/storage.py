@@ -1,6 +1,7 @@
 """Writing that survives a kill or a full disk: write aside, sync, then rename into place."""
 
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -63,6 +64,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if content.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise NewerFormatError(f"{path} was written by a newer llama_small. Upgrade to open it.")
     return content
+
+
+def fingerprint(*content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
 
 
 class NewerFormatError(UserError):

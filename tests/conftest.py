@@ -70,7 +70,7 @@ def small(corpus_file, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tokenizer(small):
     from llama_small.config.settings import Settings
-    from llama_small.data.corpus import open_corpus
+    from llama_small.data.text.corpus import open_corpus
 
     return open_corpus(Settings.of(**small).data).tokenizer
 

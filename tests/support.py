@@ -9,18 +9,19 @@ from pathlib import Path
 
 import torch
 
+from llama_small.config.data_settings import DataSettings
 from llama_small.config.fields import as_arguments
-from llama_small.config.settings import DataSettings, Settings
-from llama_small.data.documents import Reader
-from llama_small.data.sources import find_sources
-from llama_small.hardware import prepare_hardware
-from llama_small.model.stored import StoredModel
-from llama_small.model.transformer import Llama, weight_shapes
+from llama_small.config.settings import Settings
+from llama_small.execution.hardware import prepare_hardware
+from llama_small.model.llama import Llama, weight_shapes
+from llama_small.model_io.stored_model import StoredModel
 from llama_small.parallel.choice import choose_layout
 from llama_small.parallel.world import World
-from llama_small.training.assemble import train
+from llama_small.reading.documents import Reader
+from llama_small.reading.sources import find_sources
+from llama_small.run.start import train
 from llama_small.training.experiment import Experiment, open_data
-from llama_small.training.trainer import Trainer
+from llama_small.training.step import Trainer
 
 ROOT = Path(__file__).parent.parent
 TRAIN = [sys.executable, "-m", "llama_small.train"]

@@ -5,7 +5,7 @@ import json
 import torch
 
 from llama_small.config.settings import ExecutionSettings
-from llama_small.hardware import choose_device, measure_flops, prepare_hardware
+from llama_small.execution.hardware import choose_device, measure_flops, prepare_hardware
 
 hardware = prepare_hardware(ExecutionSettings(), torch.device(choose_device("auto")))
 is_gpu = hardware.device.type == "cuda"

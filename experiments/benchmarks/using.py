@@ -15,7 +15,7 @@ from workloads import HUB_MODEL, Workload, machine, script
 
 from llama_small.config.fields import as_arguments
 from llama_small.hub import model_folder
-from llama_small.tokenizer.pieces import usable_cores
+from llama_small.process import usable_cores
 
 NEW_TOKENS, PROMPT_WORDS = 100, 8
 

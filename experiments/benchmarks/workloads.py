@@ -16,7 +16,7 @@ from llama_small.config.fields import as_arguments
 from llama_small.config.model_config import CONFIG_NAMES
 from llama_small.config.plan import make_architecture
 from llama_small.config.settings import Settings
-from llama_small.data.corpus import Corpus, open_corpus
+from llama_small.data.text.corpus import Corpus, open_corpus
 
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
 WORKLOADS = {

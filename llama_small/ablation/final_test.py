@@ -5,20 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from llama_small import storage
-from llama_small.ablation.findings import Findings
 from llama_small.ablation.study import Study
-from llama_small.ablation.trials import Trial
-from llama_small.config.generation import ScoringSettings
+from llama_small.comparison.findings import Findings
+from llama_small.comparison.trials import Trial
+from llama_small.config.generation_settings import ScoringSettings
 from llama_small.config.settings import Settings
-from llama_small.data.conversations import holds_examples, read_conversations
-from llama_small.data.documents import Reader, Tally
-from llama_small.data.files import DataFile
-from llama_small.data.sources import find_sources, source_to_score
 from llama_small.errors import UserError
 from llama_small.evaluation.text_scores import score_files
-from llama_small.model.stored import StoredModel
-
-TEST_FILE = "test.json"
+from llama_small.file_names import BEST, TEST_FILE
+from llama_small.model_io.stored_model import StoredModel
+from llama_small.reading.conversations import holds_examples, read_conversations
+from llama_small.reading.documents import Reader, Tally
+from llama_small.reading.files import DataFile
+from llama_small.reading.sources import find_sources, source_to_score
 
 
 class FinalTest:
@@ -48,7 +47,7 @@ class FinalTest:
             limits = {"seq_len": seq_len, "max_dropped": 1.0}
             scoring = ScoringSettings.among((vars(tuning) if tuning else {}) | limits)
             scores = score_files(
-                StoredModel(str(study.path / "best")), self._data, self._settings.execution, scoring
+                StoredModel(str(study.path / BEST)), self._data, self._settings.execution, scoring
             )
             storage.write_json(
                 study.path / TEST_FILE, wanted | {"name": self._source.name, "scores": vars(scores)}

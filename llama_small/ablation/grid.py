@@ -7,16 +7,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from llama_small.ablation.naming import Point, label, value_text
+from llama_small.comparison.labels import Point, label, value_text
 from llama_small.config.fields import flag_name
-from llama_small.config.grid import AXES, DEFAULT_SEEDS, MOST_CELLS
+from llama_small.config.grid_settings import AXES, DEFAULT_SEEDS, MOST_CELLS
 from llama_small.config.plan import WarmupError, default_epochs, run_tokens
 from llama_small.config.recipes import recipe_defaults
 from llama_small.config.settings import LENGTH_SETTINGS, Settings
 from llama_small.console import each_message_once
 from llama_small.data.dataset import Dataset
 from llama_small.errors import UserError
-from llama_small.model.stored import StoredModel
+from llama_small.model_io.stored_model import StoredModel
 from llama_small.parallel.choice import check_layout
 from llama_small.training.experiment import Experiment, open_data, plan_without_data
 

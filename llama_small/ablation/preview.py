@@ -3,9 +3,9 @@
 from collections import Counter
 
 from llama_small.ablation.grid import FOLLOW_THE_LENGTH, Cell, Grid
-from llama_small.ablation.naming import label, plural, value_text
 from llama_small.ablation.runner import Machine
-from llama_small.ablation.tables import aligned
+from llama_small.comparison.labels import label, plural, value_text
+from llama_small.comparison.results import aligned
 from llama_small.config.fields import flag_name
 from llama_small.console import duration, short
 from llama_small.training.cadence import Cadence, validation_cost

@@ -18,19 +18,20 @@ import psutil
 import torch
 
 from llama_small.ablation.grid import Cell
-from llama_small.ablation.naming import label
 from llama_small.ablation.study import Study
-from llama_small.ablation.trials import is_settled, read_trial
-from llama_small.config.grid import GridSettings
+from llama_small.comparison.labels import label
+from llama_small.comparison.trials import is_settled, read_trial
+from llama_small.config.grid_settings import GridSettings
 from llama_small.config.saved import arguments_of
 from llama_small.config.settings import Settings
 from llama_small.console import Progress, printable, say
 from llama_small.errors import DivergedError, UserError
-from llama_small.hardware import choose_device, prepare_hardware
+from llama_small.execution.hardware import choose_device, prepare_hardware
+from llama_small.execution.memory import USABLE_SHARE, choose_micro_batch, memory_needed
+from llama_small.file_names import METRICS_FILE
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import World
-from llama_small.training.memory import USABLE_SHARE, choose_micro_batch, memory_needed
-from llama_small.training.metrics import METRICS_FILE, read_events
+from llama_small.run.metrics import read_events
 from llama_small.training.signals import StoppedError, StopRequests
 
 ATTEMPT = "=== attempt\n"

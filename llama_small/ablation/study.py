@@ -13,20 +13,17 @@ import filelock
 
 from llama_small import storage
 from llama_small.ablation.grid import Cell, Earlier, Grid, Reference
-from llama_small.ablation.naming import folder_name
-from llama_small.ablation.trials import Trial, read_trial
+from llama_small.comparison.labels import folder_name
+from llama_small.comparison.trials import Trial, read_trial
 from llama_small.console import say
-from llama_small.data.selection import RUN_FOLDER_MARK
 from llama_small.errors import UserError
-from llama_small.hub import WEIGHTS_FILE
-
-STUDY_FILE = "study.json"
+from llama_small.file_names import BEST, CELLS, LOCK_FILE, LOGS, STUDY_FILE, WEIGHTS_FILE
 
 
 class Study:
     def __init__(self, path: Path) -> None:
         self.path = path
-        others = [p for p in path.glob("*") if p.name != RUN_FOLDER_MARK and not p.name.startswith(".")]
+        others = [p for p in path.glob("*") if p.name != LOCK_FILE and not p.name.startswith(".")]
         if path.is_file() or (others and not (path / STUDY_FILE).exists()):
             raise UserError(f"--out {path} holds files that are not a study's. Name a new or empty folder.")
 
@@ -47,7 +44,7 @@ class Study:
     def locked(self) -> Iterator[None]:
         """For everything outside the cells. The lock's name also keeps the folder from being read as data."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(self.path / RUN_FOLDER_MARK):
+        with filelock.FileLock(self.path / LOCK_FILE):
             yield
 
     def check(self, grid: Grid) -> None:
@@ -73,7 +70,7 @@ class Study:
             storage.write_json(self.path / STUDY_FILE, saved)
             for name in names:
                 self.folder(name).mkdir(parents=True, exist_ok=True)
-            (self.path / "logs").mkdir(exist_ok=True)
+            (self.path / LOGS).mkdir(exist_ok=True)
         return names
 
     def names(self, grid: Grid) -> dict[str, Cell]:
@@ -86,20 +83,20 @@ class Study:
         }
 
     def folder(self, name: str) -> Path:
-        return self.path / "cells" / name
+        return self.path / CELLS / name
 
     def log(self, name: str) -> Path:
-        return self.path / "logs" / f"{name}.log"
+        return self.path / LOGS / f"{name}.log"
 
     def failure(self, name: str) -> Path:
-        return self.path / "logs" / f"{name}.failed"
+        return self.path / LOGS / f"{name}.failed"
 
     def claim(self, name: str) -> filelock.BaseFileLock | None:
         """The cell's lock, unless someone is training it. A lock ends with its process."""
-        claim = filelock.FileLock(self.path / "logs" / f".{name}.lock", timeout=0)
+        claim = filelock.FileLock(self.path / LOGS / f".{name}.lock", timeout=0)
         try:
             claim.acquire()
-            with filelock.FileLock(self.folder(name) / RUN_FOLDER_MARK, timeout=0):
+            with filelock.FileLock(self.folder(name) / LOCK_FILE, timeout=0):
                 return claim
         except filelock.Timeout:
             claim.release()
@@ -117,7 +114,7 @@ class Study:
         return trials
 
     def keep_best(self, winner: Trial | None) -> None:
-        best, source = self.path / "best", winner.folder / "best" if winner else None
+        best, source = self.path / BEST, winner.folder / BEST if winner else None
         if source and (not source.exists() or _has_same_weights(best, source)):
             return
         if best.exists():

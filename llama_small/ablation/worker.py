@@ -13,14 +13,14 @@ from queue import SimpleQueue
 
 from llama_small.config.settings import Settings
 from llama_small.errors import DivergedError, UserError
-from llama_small.startup import importing
+from llama_small.process import importing
 
 
 def main() -> None:
     jobs, replies = SimpleQueue[str](), os.fdopen(os.dup(1), "w")
     threading.Thread(target=_listen, args=[jobs], daemon=True).start()
     with importing():
-        from llama_small.training.assemble import train
+        from llama_small.run.start import train
     while True:
         job, exit_code = json.loads(jobs.get()), 0
         with open(job["log"], "a") as log:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from llama_small.commands.flags import Parser
 from llama_small.commands.training import add_training_settings
-from llama_small.config.grid import AXES, GridSettings
+from llama_small.config.grid_settings import AXES, GridSettings
 from llama_small.config.saved import values_from_config
 from llama_small.config.settings import RunSettings, names_in
 from llama_small.errors import UserError
-from llama_small.startup import importing
+from llama_small.process import importing
 
 
 def grid_parser(tunes: bool) -> Parser:
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> None:
         saved = values_from_config(Path(config), flags)
         flags = {name: [value] if name in AXES else value for name, value in saved.items()} | flags
     with importing():
-        from llama_small.ablation.assemble import ablate
+        from llama_small.ablation.sweep import ablate
 
     text, results = ablate(({"model": [None]} if tunes else {}) | flags, settings, out)
     print(json.dumps(results) if as_json else text)

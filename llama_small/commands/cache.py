@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from llama_small.commands.flags import Parser
 from llama_small.console import short
-from llama_small.data.cache import Cache
+from llama_small.data.token_cache import Cache
 
 
 def main(arguments: Sequence[str]) -> None:

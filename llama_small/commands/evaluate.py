@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from llama_small.commands.flags import Parser
-from llama_small.config.generation import GenerationSettings, ScoringSettings
-from llama_small.config.settings import READING_SETTINGS, DataSettings, ExecutionSettings
-from llama_small.evaluation.answers import TASKS
-from llama_small.startup import importing
+from llama_small.config.data_settings import READING_SETTINGS, DataSettings
+from llama_small.config.generation_settings import GenerationSettings, ScoringSettings
+from llama_small.config.settings import ExecutionSettings
+from llama_small.evaluation.tasks.answers import TASKS
+from llama_small.process import importing
 
 
 def main(arguments: Sequence[str]) -> None:

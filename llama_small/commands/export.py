@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llama_small.commands.flags import Parser
-from llama_small.config.generation import GGUF_TYPES
+from llama_small.config.generation_settings import GGUF_TYPES
 from llama_small.console import short
-from llama_small.startup import importing
+from llama_small.process import importing
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -9,8 +9,8 @@ from llama_small import storage
 from llama_small.commands.flags import Parser
 from llama_small.config import fields as parse
 from llama_small.config.fields import Checked, setting
-from llama_small.data.game24 import make_sets
 from llama_small.errors import UserError
+from llama_small.evaluation.tasks.game24 import make_sets
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from llama_small.commands.flags import Parser
-from llama_small.config.generation import GenerationSettings
-from llama_small.config.settings import DataSettings, ExecutionSettings
+from llama_small.config.data_settings import DataSettings
+from llama_small.config.generation_settings import GenerationSettings
+from llama_small.config.settings import ExecutionSettings
 from llama_small.console import printable, say
 from llama_small.errors import UserError
-from llama_small.startup import importing
+from llama_small.process import importing
 
 if TYPE_CHECKING:
-    from llama_small.generation.writer import Prompt, Writer
+    from llama_small.generation.generator import Prompt, Writer
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -40,14 +41,14 @@ def main(arguments: Sequence[str]) -> None:
     settings, execution = GenerationSettings.among(flags), ExecutionSettings.among(flags)
     prompts: list[Prompt] = flags["prompt"]
     if flags["prompts_file"]:
-        from llama_small.data.prompts import read_prompts
+        from llama_small.reading.prompts import read_prompts
 
         prompts += read_prompts(
             DataSettings.among(flags | {"data": flags["prompts_file"], "split_on": "lines"})
         )
     with importing():
         from llama_small.api import Model
-        from llama_small.model.stored import StoredModel
+        from llama_small.model_io.stored_model import StoredModel
 
     writer = Model(StoredModel(flags["model"]), execution).writer
     printer = _Printer(writer, settings, flags)

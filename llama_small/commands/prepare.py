@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from llama_small.commands.flags import Parser
-from llama_small.config.settings import DataSettings, LengthSettings
+from llama_small.config.data_settings import DataSettings
+from llama_small.config.settings import LengthSettings
 from llama_small.console import short
 
 
@@ -20,9 +21,9 @@ def main(arguments: Sequence[str]) -> None:
     as_json, length = flags.pop("json"), LengthSettings(max_tokens=flags.pop("max_tokens", None))
     settings = DataSettings(**flags)
 
-    from llama_small.data.cache import Cache
-    from llama_small.data.corpus import open_corpus
-    from llama_small.data.statistics import describe
+    from llama_small.data.text.corpus import open_corpus
+    from llama_small.data.text.statistics import describe
+    from llama_small.data.token_cache import Cache
 
     cache = Cache(settings.cache_dir)
     facts = describe(open_corpus(settings, length.max_tokens))

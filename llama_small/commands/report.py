@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llama_small.commands.flags import Parser
-from llama_small.startup import importing
+from llama_small.process import importing
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_json()
     flags = parser.given(arguments)
     with importing():
-        from llama_small.ablation.assemble import report
+        from llama_small.ablation.sweep import report
 
     text, results = report(flags["runs"], flags["out"])
     print(json.dumps(results) if flags["json"] else text)

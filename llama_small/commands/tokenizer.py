@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llama_small import storage
 from llama_small.commands.flags import Parser
-from llama_small.config.settings import DataSettings
+from llama_small.config.data_settings import DataSettings
 from llama_small.errors import UserError
 
 
@@ -20,10 +20,10 @@ def main(arguments: Sequence[str]) -> None:
     settings = DataSettings(**flags)
     out = out / "tokenizer.model" if out.is_dir() or not out.suffix else out
 
-    from llama_small.data.cache import Cache
-    from llama_small.data.corpus import corpus_tokenizer
-    from llama_small.data.sources import find_sources
-    from llama_small.data.validation import validation_chunk
+    from llama_small.data.text.corpus import corpus_tokenizer
+    from llama_small.data.text.validation import validation_chunk
+    from llama_small.data.token_cache import Cache
+    from llama_small.reading.sources import find_sources
 
     cache, (sources, validation) = Cache(settings.cache_dir), find_sources(settings)
     chunk = validation_chunk(sources, validation, settings, cache)

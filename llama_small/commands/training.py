@@ -6,10 +6,11 @@ from pathlib import Path
 
 from llama_small.commands.flags import Parser
 from llama_small.config.saved import settings_from_config
-from llama_small.config.settings import FIXED_BY_BASE, GROUPS, Settings, TuningSettings
+from llama_small.config.settings import FIXED_BY_BASE, GROUPS, Settings
+from llama_small.config.tuning_settings import TuningSettings
 from llama_small.console import speaks
 from llama_small.errors import UserError
-from llama_small.startup import importing
+from llama_small.process import importing
 
 
 def add_training_settings(parser: Parser, tunes: bool, axes: Collection[str] = ()) -> None:
@@ -35,7 +36,7 @@ def run_training(arguments: Sequence[str], description: str | None, tunes: bool)
     if bool(settings.tuning) != tunes:
         raise UserError(f"{config} belongs to the other command: use {settings.entry_point}.")
     with importing():
-        from llama_small.training.assemble import train
+        from llama_small.run.start import train
 
         if settings.execution.compile:
             import torch._inductor.compile_fx  # noqa: F401

@@ -14,7 +14,8 @@ from llama_small.config.recipes import (
     recipe_defaults,
 )
 from llama_small.config.schedules import Schedule
-from llama_small.config.settings import ModelSettings, Settings, TuningSettings
+from llama_small.config.settings import ModelSettings, Settings
+from llama_small.config.tuning_settings import TuningSettings
 from llama_small.errors import UserError
 
 # With no length flag, a smaller corpus is repeated to reach this many tokens, within a limit.

@@ -5,18 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from llama_small import storage
+from llama_small.config.data_settings import DataSettings
 from llama_small.config.fields import as_arguments
 from llama_small.config.plan import Plan
-from llama_small.config.settings import (
-    GROUPS,
-    LENGTH_SETTINGS,
-    DataSettings,
-    ExecutionSettings,
-    RunSettings,
-    Settings,
-    TuningSettings,
-)
+from llama_small.config.settings import GROUPS, LENGTH_SETTINGS, ExecutionSettings, RunSettings, Settings
+from llama_small.config.tuning_settings import TuningSettings
 from llama_small.errors import UserError
+from llama_small.file_names import CONFIG_FILE
 from llama_small.locations import from_anywhere, is_hub_name
 
 # Where a run took place is no part of repeating it, and a shared config must not upload a run anywhere.
@@ -70,7 +65,7 @@ def values_from_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    file = path / "config.json" if path.is_dir() else path
+    file = path / CONFIG_FILE if path.is_dir() else path
     if not file.is_file():
         raise UserError(f"--config: no file at {file}.")
     return storage.read_json(file)

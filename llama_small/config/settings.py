@@ -8,59 +8,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from llama_small.config import fields as parse
-from llama_small.config.architecture import PRESETS, PROJECTIONS
+from llama_small.config.architecture import PRESETS
+from llama_small.config.data_settings import DataSettings
 from llama_small.config.fields import Checked, OneOf, flag_name, setting
 from llama_small.config.schedules import SCHEDULERS
+from llama_small.config.tuning_settings import TuningSettings
 from llama_small.errors import UserError
 
 LENGTH_SETTINGS = ("epochs", "max_steps", "max_tokens")
-READING_SETTINGS = ("text_field", "split_on", "csv_quotes", "encoding", "skip_bad_records", "max_documents")
-
-
-@dataclass(frozen=True)
-class DataSettings(Checked):
-    data: tuple[str, ...] = setting(
-        (), parse.path, "files, folders, globs or URLs (default: Python's standard library)", many=True
-    )
-    val_data: tuple[str, ...] = setting(
-        (), parse.path, "validation text (default: a split beside the data, or held out)", many=True
-    )
-    weights: tuple[float, ...] = setting(
-        (), parse.positive, "share of the tokens for each --data path (default: its size)", many=True
-    )
-    text_field: str | None = setting(
-        None, str, "field or column with the text (default: text, content, or the only one)"
-    )
-    split_on: str = setting(
-        "endoftext", OneOf(("endoftext", "lines", "blank-lines")), "what ends a text file's documents"
-    )
-    csv_quotes: bool | None = setting(
-        None, parse.switch, "whether quotes enclose CSV and TSV cells (default: yes)"
-    )
-    encoding: str = setting("utf-8", parse.text_encoding, "encoding of the files")
-    skip_bad_records: bool = setting(False, parse.switch, "count unreadable records and go on")
-    dedup: bool = setting(False, parse.switch, "drop exact duplicates of a document")
-    tokenizer: str | None = setting(
-        None,
-        parse.path,
-        "a SentencePiece model, tokenizer.json or Hub name (default: one trained on the data)",
-    )
-    vocab_size: int | None = setting(None, parse.vocabulary, "pieces of a trained tokenizer (default: 4096)")
-    chunk_size: int = setting(20_000, parse.count, "documents read and tokenized at a time")
-    max_documents: int | None = setting(None, parse.count, "use only the first documents")
-    val_documents: int = setting(10_000, parse.count, "validate on at most this many documents")
-    val_bytes: int | str = setting("512KiB", parse.bytes_or_all, "most text to validate on, or all")
-    cache_dir: str | None = setting(None, parse.path, "token cache (default: the user's cache folder)")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.weights and len(self.weights) != len(self.data):
-            raise UserError(
-                f"--weights has {len(self.weights)} values for {len(self.data)} --data paths. "
-                "Give one for each, and quote globs so that the shell leaves them whole."
-            )
-        if self.tokenizer and self.vocab_size:
-            raise UserError("--tokenizer fixes the vocabulary: drop it or --vocab-size.")
 
 
 @dataclass(frozen=True)
@@ -75,38 +30,6 @@ class ModelSettings(Checked):
     tie_embeddings: bool = setting(False, parse.switch, "use the embedding as the head")
     dropout: float = setting(0.0, parse.below_one, "dropout after attention and the MLP")
     init_from: str | None = setting(None, parse.path, "go on training this run, model folder or Hub model")
-
-
-@dataclass(frozen=True)
-class TuningSettings(Checked):
-    model: str | None = setting(None, parse.path, "the run, model folder or Hub model to fine-tune")
-    template: str | None = setting(None, parse.path, "JSON with prompt_inputs and prompt_noinputs")
-    prompt_field: str | None = setting(None, parse.text, "field with the prompt (default: recognised)")
-    response_field: str | None = setting(None, parse.text, "field with the response")
-    loss_on_prompt: bool = setting(False, parse.switch, "score the prompt too")
-    add_tokens: tuple[str, ...] = setting((), parse.text, "new tokens, which are never split", many=True)
-    max_dropped: float = setting(0.1, parse.share, "share of the examples that may be too long to use")
-    lora: bool = setting(False, parse.switch, "train low-rank adapters, not the weights")
-    lora_rank: int | None = setting(None, parse.count, "rank of each adapter (default: 16)")
-    lora_alpha: float | None = setting(None, parse.positive, "scale, over the rank (default: twice the rank)")
-    lora_dropout: float | None = setting(None, parse.below_one, "dropout of an adapter's input (default: 0)")
-    lora_targets: tuple[str, ...] = setting(
-        (), OneOf((*PROJECTIONS, "mlp", "all")), "matrices to adapt (default: q k v o)", many=True
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.model:
-            raise UserError("fine-tuning needs --model: a run folder, a model folder or a Hub name.")
-        if bool(self.prompt_field) != bool(self.response_field):
-            raise UserError("--prompt-field and --response-field go together: give both.")
-        given = [n for n, value in vars(self).items() if n.startswith("lora_") and value not in (None, ())]
-        if given and not self.lora:
-            raise UserError(f"{flag_name(given[0])} has no effect without --lora. Add --lora, or drop it.")
-
-    @property
-    def fields(self) -> tuple[str, str] | None:
-        return (self.prompt_field, self.response_field) if self.prompt_field and self.response_field else None
 
 
 @dataclass(frozen=True)

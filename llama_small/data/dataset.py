@@ -5,8 +5,8 @@ from typing import Protocol
 
 from llama_small.config.plan import Plan, Size
 from llama_small.data.batches import Batch, Batches
-from llama_small.data.pieces import PieceFacts
-from llama_small.tokenizer.pieces import Tokenizer
+from llama_small.data.vocabulary import PieceFacts
+from llama_small.tokenizer.interface import Tokenizer
 
 
 class Dataset(Protocol):

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from llama_small.data.batches import IGNORED, Batch
-from llama_small.data.passes import my_passes
-from llama_small.evaluation.objective import on_device
-from llama_small.hardware import Hardware
+from llama_small.execution.hardware import Hardware
+from llama_small.execution.micro_batches import my_passes
+from llama_small.execution.objective import on_device
 from llama_small.parallel.layout import Layout
 
 

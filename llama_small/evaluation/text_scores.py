@@ -7,26 +7,28 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from llama_small.config.generation import ScoringSettings
-from llama_small.config.settings import DataSettings, ExecutionSettings, TuningSettings
+from llama_small.config.data_settings import DataSettings
+from llama_small.config.generation_settings import ScoringSettings
+from llama_small.config.settings import ExecutionSettings
+from llama_small.config.tuning_settings import TuningSettings
 from llama_small.console import Progress, say
 from llama_small.data.batches import Batch, rows_in_order
-from llama_small.data.chunks import chunks, encode, spans
-from llama_small.data.conversations import holds_examples
-from llama_small.data.corpus import BYTES_PER_TOKEN
-from llama_small.data.documents import Reader
-from llama_small.data.examples import all_examples, fitting, with_template
-from llama_small.data.sources import Source, source_to_score
+from llama_small.data.examples.example_set import all_examples, fitting, with_template
+from llama_small.data.text.chunks import chunks, encode, spans
+from llama_small.data.text.corpus import BYTES_PER_TOKEN
 from llama_small.errors import UserError
 from llama_small.evaluation.likelihood import Likelihood, score_batches
-from llama_small.evaluation.objective import build_objective
-from llama_small.hardware import choose_device, prepare_hardware
-from llama_small.model.stored import StoredModel
-from llama_small.model.transformer import Llama
+from llama_small.execution.hardware import choose_device, prepare_hardware
+from llama_small.execution.objective import build_objective
+from llama_small.model.llama import Llama
+from llama_small.model_io.stored_model import StoredModel
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import World
+from llama_small.reading.conversations import holds_examples
+from llama_small.reading.documents import Reader
+from llama_small.reading.sources import Source, source_to_score
+from llama_small.tokenizer.interface import Tokenizer
 from llama_small.tokenizer.loading import as_json
-from llama_small.tokenizer.pieces import Tokenizer
 
 LONGEST_SCORED_ROW = 2048
 # In bf16. In fp32, half as many fill the same caches.

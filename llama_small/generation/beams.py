@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection
 
 import torch
 
-from llama_small.config.generation import GenerationSettings
+from llama_small.config.generation_settings import GenerationSettings
 from llama_small.generation.decoder import Decoder
 from llama_small.generation.sampling import penalize_
-from llama_small.model.ranking import likeliest
-from llama_small.model.transformer import Llama
+from llama_small.model.argmax import likeliest
+from llama_small.model.llama import Llama
 
 
 @torch.inference_mode()

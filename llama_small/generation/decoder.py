@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from llama_small.model.cache import Cache
-from llama_small.model.transformer import Llama
+from llama_small.generation.kv_cache import Cache
+from llama_small.model.llama import Llama
 
 PREFILL_TOKENS = 1024
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from llama_small.config.generation import GenerationSettings
-from llama_small.model.ranking import best_pieces, likeliest
+from llama_small.config.generation_settings import GenerationSettings
+from llama_small.model.argmax import best_pieces, likeliest
 
 
 def choose(logits: Tensor, settings: GenerationSettings, draws: Sequence[float]) -> list[int]:

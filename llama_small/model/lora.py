@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from llama_small.config.architecture import PROJECTIONS, Lora
 from llama_small.model.dropout import dropout
-from llama_small.model.transformer import EMBEDDING, HEAD, Llama
+from llama_small.model.llama import EMBEDDING, HEAD, Llama
 
 ADDED_ROWS = "token_adapter.trainable_tokens_delta"  # Despite its name, it holds whole rows.
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llama_small.model.ranking import best_pieces
+from llama_small.model.argmax import best_pieces
 
 # Enough tokens for efficient matrix products, within a bound on the buffer.
 CHUNK_LOGITS = {"cpu": 1 << 25, "mps": 1 << 26, "cuda": 1 << 28}

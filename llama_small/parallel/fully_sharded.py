@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from llama_small.model.transformer import Llama
+from llama_small.model.llama import Llama
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.shards import Shards
 from llama_small.parallel.world import World

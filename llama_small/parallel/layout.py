@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from llama_small.model.transformer import Llama
+from llama_small.model.llama import Llama
 from llama_small.parallel.shards import Shards
 from llama_small.parallel.world import World
 

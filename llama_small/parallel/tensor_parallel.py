@@ -7,7 +7,7 @@ import torch
 from fairscale.nn.model_parallel import initialize, layers, mappings
 from torch import Tensor, nn
 
-from llama_small.model.transformer import EMBEDDING, HEAD, Llama, weight_shapes
+from llama_small.model.llama import EMBEDDING, HEAD, Llama, weight_shapes
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.shards import Shards
 from llama_small.parallel.world import World

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from llama_small.errors import UserError
-from llama_small.tokenizer.pieces import usable_cores
+from llama_small.process import usable_cores
 
 T = TypeVar("T")
 # Tokenizing a large corpus takes hours. A rank that dies ends the others through torchrun, not by this.

@@ -10,8 +10,8 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llama_small.errors import UserError
+from llama_small.tokenizer.interface import CONTEXT_CHARS, UNJOINED_CONTEXT
 from llama_small.tokenizer.json_tokenizer import JsonTokenizer
-from llama_small.tokenizer.pieces import CONTEXT_CHARS, UNJOINED_CONTEXT
 
 Messages = Sequence[Mapping[str, str]]
 # Put inside a "</s>" that a message holds. Encoding breaks there, so that the marker stays text.

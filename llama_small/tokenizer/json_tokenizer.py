@@ -14,7 +14,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from llama_small.errors import UserError
-from llama_small.tokenizer.pieces import SPACE, Tokenizer
+from llama_small.tokenizer.interface import SPACE, Tokenizer
 
 BYTE_LEVEL_SPACE = "\u0120"
 

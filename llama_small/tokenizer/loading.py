@@ -6,8 +6,9 @@ from typing import Any
 
 from llama_small import storage
 from llama_small.errors import UserError
+from llama_small.file_names import CONFIG_FILE
+from llama_small.tokenizer.interface import Tokenizer
 from llama_small.tokenizer.json_tokenizer import JsonTokenizer
-from llama_small.tokenizer.pieces import Tokenizer
 from llama_small.tokenizer.sentence_piece import SentencePiece
 
 LARGEST_BYTES = 256 << 20
@@ -69,7 +70,7 @@ def _from_json(path: Path, config: dict[str, Any]) -> JsonTokenizer:
             roles[role] = piece
     if "eos_token" not in roles:
         raise _no_end_piece(path)
-    generation = _optional(folder / "generation_config.json") or _optional(folder / "config.json")
+    generation = _optional(folder / "generation_config.json") or _optional(folder / CONFIG_FILE)
     stops = generation.get("eos_token_id") or []
     try:
         return JsonTokenizer(

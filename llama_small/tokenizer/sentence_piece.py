@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sentencepiece import SentencePieceProcessor
 
-from llama_small.tokenizer.pieces import Tokenizer, usable_cores
+from llama_small.process import usable_cores
+from llama_small.tokenizer.interface import Tokenizer
 
 
 class SentencePiece(Tokenizer):
@@ -34,6 +35,6 @@ class SentencePiece(Tokenizer):
         return str(self._processor.id_to_piece(piece_id))
 
     def files(self, context: int) -> dict[str, bytes]:
-        from llama_small.tokenizer.export import tokenizer_files  # Slow to import, and only saving needs it.
+        from llama_small.tokenizer.transformers_files import tokenizer_files
 
         return tokenizer_files(self, context)

@@ -19,20 +19,20 @@ from llama_small.config.plan import (
 )
 from llama_small.config.settings import Settings
 from llama_small.console import say
-from llama_small.data.cache import fingerprint
-from llama_small.data.conversations import holds_examples
-from llama_small.data.corpus import open_corpus
 from llama_small.data.dataset import Dataset
-from llama_small.data.examples import open_examples
-from llama_small.data.sources import find_sources
+from llama_small.data.examples.example_set import open_examples
+from llama_small.data.text.corpus import open_corpus
 from llama_small.errors import UserError
 from llama_small.locations import from_anywhere, is_hub_name
+from llama_small.model.llama import EMBEDDING, HEAD, Llama
 from llama_small.model.lora import adapter_config, add_adapters, merged
-from llama_small.model.stored import StoredModel, with_room
-from llama_small.model.transformer import EMBEDDING, HEAD, Llama
+from llama_small.model_io.stored_model import StoredModel, with_room
+from llama_small.reading.conversations import holds_examples
+from llama_small.reading.sources import find_sources
+from llama_small.recipes.first_weights import first_weights
+from llama_small.storage import fingerprint
+from llama_small.tokenizer.bpe_training import DEFAULT_VOCAB_SIZE
 from llama_small.tokenizer.loading import as_json
-from llama_small.tokenizer.training import DEFAULT_VOCAB_SIZE
-from llama_small.training.first_weights import first_weights
 
 # An added token starts this share of a typical row's distance away from the mean.
 ADDED_ROW_SPREAD = 0.1

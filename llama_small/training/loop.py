@@ -1,11 +1,26 @@
 """The training loop."""
 
+from typing import Protocol
+
 from llama_small.data.batches import Batches
-from llama_small.hardware import CompileError
+from llama_small.execution.hardware import CompileError
 from llama_small.training.cadence import Cadence
-from llama_small.training.run import Run
 from llama_small.training.signals import StoppedError, StopRequests
-from llama_small.training.trainer import Trainer
+from llama_small.training.step import StepStats, Trainer
+
+
+class Run(Protocol):
+    """What happens around the steps."""
+
+    def record(self, stats: StepStats) -> None: ...
+
+    def log(self) -> None: ...
+
+    def validate(self) -> None: ...
+
+    def checkpoint_is_overdue(self) -> bool: ...
+
+    def save(self) -> None: ...
 
 
 def fit(trainer: Trainer, batches: Batches, cadence: Cadence, run: Run) -> None:

@@ -16,11 +16,11 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from tensorboard.plugins.hparams import metadata
 
-from llama_small.ablation.assemble import ablate
 from llama_small.ablation.grid import Earlier, make_grid
 from llama_small.ablation.study import Study
+from llama_small.ablation.sweep import ablate
 from llama_small.api import load
-from llama_small.config.grid import AXES, GridSettings
+from llama_small.config.grid_settings import AXES, GridSettings
 from llama_small.parallel.world import World
 from tests.parallel import worker
 from tests.support import ROOT, environment, final_bytes, flags, make_documents, run, write_jsonl

@@ -7,12 +7,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from llama_small.config.generation import GenerationSettings
-from llama_small.config.settings import DataSettings
-from llama_small.data.conversations import PAIRS
-from llama_small.evaluation.answers import TASKS, final_expression, final_number, makes_24, puzzle_numbers
-from llama_small.evaluation.tasks import Problem, pass_at, read_problems, score_task
-from llama_small.generation.writer import Completion
+from llama_small.config.data_settings import DataSettings
+from llama_small.config.generation_settings import GenerationSettings
+from llama_small.evaluation.tasks.answers import (
+    TASKS,
+    final_expression,
+    final_number,
+    makes_24,
+    puzzle_numbers,
+)
+from llama_small.evaluation.tasks.checked_answers import Problem, pass_at, read_problems, score_task
+from llama_small.generation.generator import Completion
+from llama_small.reading.conversations import PAIRS
 from tests.support import run, write_records
 
 

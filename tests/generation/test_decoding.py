@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM
 
 from llama_small.api import load
 from llama_small.config.architecture import Architecture
-from llama_small.config.generation import GenerationSettings
+from llama_small.config.generation_settings import GenerationSettings
 from llama_small.errors import UserError
-from llama_small.generation.decoding import generate, in_order
+from llama_small.generation.batching import generate, in_order
 from llama_small.generation.sampling import choose
-from llama_small.generation.text import TextStream
-from llama_small.model.ranking import best_pieces, likeliest
+from llama_small.generation.text_stream import TextStream
+from llama_small.model.argmax import best_pieces, likeliest
 from llama_small.tokenizer.loading import as_json
 from tests.support import make_documents, random_model
 

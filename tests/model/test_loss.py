@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from llama_small.data.candidates import draw_candidates
 from llama_small.model import loss as loss_module
 from llama_small.model.loss import HeadLoss
+from llama_small.training.sampled_softmax import draw_candidates
 
 
 @pytest.fixture

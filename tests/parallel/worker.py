@@ -14,9 +14,9 @@ from llama_small.data.batches import IGNORED
 from llama_small.parallel.shards import Shards
 from llama_small.parallel.tensor_parallel import TensorParallel
 from llama_small.parallel.world import join_world
-from llama_small.training import assemble
+from llama_small.run import start
 from llama_small.training.signals import StoppedError
-from llama_small.training.trainer import Trainer
+from llama_small.training.step import Trainer
 from tests.support import make_trainer, random_model, run
 
 SHAPE = Architecture(vocab_size=51, dim=32, layers=1, heads=4, kv_heads=2, hidden_dim=40, seq_len=8)
@@ -69,7 +69,7 @@ def train(world, values, stop_after=None, muon_on_shards=False):
 
 if __name__ == "__main__":
     with join_world("cpu") as world:
-        assemble.join_world = lambda device: nullcontext(world)
+        start.join_world = lambda device: nullcontext(world)
         if world.size == 1:
             torch.distributed.init_process_group("gloo")
         for name, job in json.loads(sys.argv[1]).items():

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceTrainer
 from transformers import AutoTokenizer
 
-from llama_small.data import chunks
-from llama_small.data.formats.records import Section
+from llama_small.data.text import chunks
 from llama_small.errors import UserError
-from llama_small.tokenizer.export import tokenizer_files
+from llama_small.reading.formats.records import Section
+from llama_small.tokenizer.bpe_training import train_tokenizer
+from llama_small.tokenizer.interface import SPACE
 from llama_small.tokenizer.loading import load_tokenizer
-from llama_small.tokenizer.pieces import SPACE
 from llama_small.tokenizer.sentence_piece import SentencePiece
-from llama_small.tokenizer.training import train_tokenizer
+from llama_small.tokenizer.transformers_files import tokenizer_files
 from tests.support import make_documents
 
 CODE = Path(io.__file__).read_text() + "def f(x):\n        return x\n" * 50 + "漢字仮名" * 200

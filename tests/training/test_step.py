@@ -11,11 +11,11 @@ from transformers import AutoConfig, LlamaForCausalLM
 from llama_small.config.model_config import CONFIG_NAMES
 from llama_small.config.schedules import SCHEDULERS
 from llama_small.data.batches import IGNORED
-from llama_small.model.folder import stored_name
-from llama_small.model.transformer import EMBEDDING, Llama
+from llama_small.model.llama import EMBEDDING, Llama
+from llama_small.model_io.writing import stored_name
 from llama_small.parallel.shards import Shards
-from llama_small.training import optimizers
-from llama_small.training.optimizers import Muon, RowAdam, orthogonalize
+from llama_small.recipes import optimizers
+from llama_small.recipes.optimizers import Muon, RowAdam, orthogonalize
 from tests.support import curve, events, make_documents, make_trainer, run, write_jsonl
 
 NOT_FAILED = torch.zeros(())

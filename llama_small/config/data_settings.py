@@ -1,0 +1,55 @@
+"""The settings of reading, holding out and tokenizing text."""
+
+from dataclasses import dataclass
+
+from llama_small.config import fields as parse
+from llama_small.config.fields import Checked, OneOf, setting
+from llama_small.errors import UserError
+
+READING_SETTINGS = ("text_field", "split_on", "csv_quotes", "encoding", "skip_bad_records", "max_documents")
+
+
+@dataclass(frozen=True)
+class DataSettings(Checked):
+    data: tuple[str, ...] = setting(
+        (), parse.path, "files, folders, globs or URLs (default: Python's standard library)", many=True
+    )
+    val_data: tuple[str, ...] = setting(
+        (), parse.path, "validation text (default: a split beside the data, or held out)", many=True
+    )
+    weights: tuple[float, ...] = setting(
+        (), parse.positive, "share of the tokens for each --data path (default: its size)", many=True
+    )
+    text_field: str | None = setting(
+        None, str, "field or column with the text (default: text, content, or the only one)"
+    )
+    split_on: str = setting(
+        "endoftext", OneOf(("endoftext", "lines", "blank-lines")), "what ends a text file's documents"
+    )
+    csv_quotes: bool | None = setting(
+        None, parse.switch, "whether quotes enclose CSV and TSV cells (default: yes)"
+    )
+    encoding: str = setting("utf-8", parse.text_encoding, "encoding of the files")
+    skip_bad_records: bool = setting(False, parse.switch, "count unreadable records and go on")
+    dedup: bool = setting(False, parse.switch, "drop exact duplicates of a document")
+    tokenizer: str | None = setting(
+        None,
+        parse.path,
+        "a SentencePiece model, tokenizer.json or Hub name (default: one trained on the data)",
+    )
+    vocab_size: int | None = setting(None, parse.vocabulary, "pieces of a trained tokenizer (default: 4096)")
+    chunk_size: int = setting(20_000, parse.count, "documents read and tokenized at a time")
+    max_documents: int | None = setting(None, parse.count, "use only the first documents")
+    val_documents: int = setting(10_000, parse.count, "validate on at most this many documents")
+    val_bytes: int | str = setting("512KiB", parse.bytes_or_all, "most text to validate on, or all")
+    cache_dir: str | None = setting(None, parse.path, "token cache (default: the user's cache folder)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weights and len(self.weights) != len(self.data):
+            raise UserError(
+                f"--weights has {len(self.weights)} values for {len(self.data)} --data paths. "
+                "Give one for each, and quote globs so that the shell leaves them whole."
+            )
+        if self.tokenizer and self.vocab_size:
+            raise UserError("--tokenizer fixes the vocabulary: drop it or --vocab-size.")

@@ -1,0 +1,172 @@
+"""The one reader: files to a stream of checked documents, long ones in sections."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from llama_small.config.data_settings import DataSettings
+from llama_small.errors import UserError
+from llama_small.reading.files import DataFile
+from llama_small.reading.formats import read_fields, read_records
+from llama_small.reading.formats.records import BadRecord, FormatError, RecordError, Section, wrong_encoding
+
+T = TypeVar("T")
+# When reading a share of each file, don't open one for less than this.
+SMALLEST_READ_CHARS = 1 << 16
+
+
+@dataclass
+class Tally:
+    """What a pass has met so far. At the end of a file, it is all that is needed to go on."""
+
+    files: int = 0
+    documents: int = 0
+    empty: int = 0
+    bad: int = 0
+    duplicates: int = 0
+    in_validation: int = 0
+    unspent_chars: float = 0.0
+
+
+def digest(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+
+
+class Reader:
+    """Reads `files` in order, or with `char_budget` the start of each, in proportion to its size."""
+
+    def __init__(
+        self,
+        files: Sequence[DataFile],
+        settings: DataSettings,
+        max_documents: int | None = None,
+        char_budget: float | None = None,
+        on_read: Callable[[int], None] = lambda size: None,
+    ) -> None:
+        self.files, self.settings, self.tally = files, settings, Tally()
+        self._max_documents, self._char_budget, self._on_read = max_documents, char_budget, on_read
+
+    def __iter__(self) -> Iterator[Section]:
+        for sections in self.by_file():
+            yield from sections
+
+    def by_file(self) -> Iterator[Iterator[Section]]:
+        """The sections of each file that the tally hasn't counted yet."""
+        total_size = sum(file.size or 1 for file in self.files)
+        while self.tally.files < len(self.files) and self.tally.documents != self._max_documents:
+            file = self.files[self.tally.files]
+            self.tally.files += 1
+            if self._char_budget is not None:
+                self.tally.unspent_chars += self._char_budget * (file.size or 1) / total_size
+                is_last = self.tally.files == len(self.files)
+                if self.tally.unspent_chars < min(SMALLEST_READ_CHARS, file.size) and not is_last:
+                    continue
+            yield self._counted(file)
+
+    def _counted(self, file: DataFile) -> Iterator[Section]:
+        tally, document_is_open = self.tally, False
+        for section in self._checked(file):
+            if isinstance(section, BadRecord):
+                tally.bad, document_is_open = tally.bad + 1, False
+                continue
+            if not (section.continues and document_is_open):
+                if tally.documents == self._max_documents:
+                    return
+                document_is_open = bool(section.text) and not section.text.isspace()
+                if not document_is_open:
+                    tally.empty += 1
+                    continue
+                tally.documents += 1
+                section = Section(section.text)
+            yield section
+            if self._char_budget is not None:
+                tally.unspent_chars -= len(section.text)
+                if tally.unspent_chars <= 0:
+                    return
+
+    def _checked(self, file: DataFile) -> Iterator[Section | BadRecord]:
+        line, is_text_file = 0, file.type.kind in ("text", "source")
+        with _faults_named(file, self.settings, lambda: line):
+            for record in read_records(file, self.settings, self._on_read):
+                line = record.line
+                if isinstance(record, Section):
+                    record = self._encoding_fault(record, is_text_file) or record
+                if isinstance(record, BadRecord):
+                    _refuse_unless_skipped(record, self.settings)
+                yield record
+
+    def _encoding_fault(self, section: Section, is_text_file: bool) -> BadRecord | None:
+        text = section.text
+        try:
+            text.encode()
+            position = text.find("\0") if is_text_file else -1
+        except UnicodeEncodeError as error:
+            position = error.start
+        if position < 0:
+            return None
+        line = section.line + is_text_file * text.count("\n", 0, position)
+        return _not_text(text[position], line, self.settings)
+
+
+def read_objects(
+    file: DataFile,
+    settings: DataSettings,
+    tally: Tally,
+    parse: Callable[[dict[str, Any]], T],
+    telling_names: Sequence[str],
+) -> Iterator[T]:
+    """Whole records, through `parse`, which may raise `RecordError`."""
+    line = 0
+    with _faults_named(file, settings, lambda: line):
+        for line, record in read_fields(file, settings, telling_names):
+            if not isinstance(record, BadRecord):
+                try:
+                    yield parse(record)
+                    continue
+                except RecordError as error:
+                    record = BadRecord(str(error), line)
+                except UnicodeEncodeError as error:
+                    record = _not_text(error.object[error.start], line, settings)
+            _refuse_unless_skipped(record, settings)
+            tally.bad += 1
+
+
+def _not_text(character: str, line: int, settings: DataSettings) -> BadRecord:
+    if (code := ord(character)) == 0 or 0xDC80 <= code <= 0xDCFF:
+        return BadRecord(f"byte 0x{code & 0xFF:02x}: {wrong_encoding(settings.encoding)}", line)
+    return BadRecord(f"a lone surrogate (\\u{code:04x}), which is half of a character", line)
+
+
+def _refuse_unless_skipped(record: BadRecord, settings: DataSettings) -> None:
+    if not settings.skip_bad_records:
+        raise FormatError(
+            f"{record.cause}. To go on without such records, pass --skip-bad-records", record.line
+        )
+
+
+@contextmanager
+def _faults_named(file: DataFile, settings: DataSettings, last_line: Callable[[], int]) -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise UserError(f"{_place(file, error.line)}: {error}.") from None
+    except UserError:
+        raise
+    except UnicodeError as error:
+        raise UserError(
+            f"{_place(file, last_line() + 1)}: {wrong_encoding(settings.encoding)} ({error})."
+        ) from None
+    except PermissionError:
+        raise UserError(f"{file.name}: no permission to read it.") from None
+    except Exception as error:  # Each decompressor and network library has errors of its own.
+        cause = str(error).replace(file.path, file.name).rstrip(".")
+        raise UserError(
+            f"{_place(file, last_line())}: the file is cut short or damaged ({cause}). Fetch it again."
+        ) from None
+
+
+def _place(file: DataFile, line: int) -> str:
+    unit = "row" if file.type.kind == "parquet" else "line"
+    return f"{file.name}, {unit} {line}" if line else file.name
