@@ -23,7 +23,7 @@ from llama_small.config.saved import settings_from_config
 from llama_small.config.settings import ExecutionSettings, Settings, names_in
 from llama_small.errors import UserError, require
 from llama_small.execution.hardware import choose_device, prepare_hardware
-from llama_small.generation.generator import Completion, Prompt, Writer
+from llama_small.generation.generator import Completion, Generator, Prompt
 from llama_small.model_io.stored_model import StoredModel
 
 if TYPE_CHECKING:
@@ -48,12 +48,12 @@ class Model:
         """The same, as it comes."""
         if (checked := _decoding(settings)).num_samples > 1:
             raise UserError("several samples need `complete`, which keeps them apart.")
-        return (update.text for update in self.writer.stream([prompt], checked, raw) if update.text)
+        return (update.text for update in self.generator.stream([prompt], checked, raw) if update.text)
 
     def complete(self, prompts: Iterable[Prompt], *, raw: bool = False, **settings: Any) -> list[Completion]:
         """Many prompts, decoded in batches. Each one's `num_samples` completions come in turn."""
         listed = [prompts] if isinstance(prompts, str) else prompts
-        return list(self.writer.complete(listed, _decoding(settings), raw))
+        return list(self.generator.complete(listed, _decoding(settings), raw))
 
     def evaluate(self, *data: Location, **settings: Any) -> "Scores":
         """Over all of the text, or over the responses of examples."""
@@ -83,7 +83,7 @@ class Model:
             decoding = replace(decoding, temperature=0)
         file = _new_file(predictions or time.strftime(f"runs/{task}-%Y%m%d-%H%M%S.jsonl"))
         problems = read_problems(TASKS[task], _files(data, settings), ScoringSettings.among(settings).fields)
-        return score_task(self.writer, TASKS[task], problems, decoding, file)
+        return score_task(self.generator, TASKS[task], problems, decoding, file)
 
     def export_gguf(self, path: Location, type: str = "f16") -> None:
         require("gguf", "exporting")
@@ -94,9 +94,9 @@ class Model:
         write_gguf(self.stored, _new_file(path), type)
 
     @cached_property
-    def writer(self) -> Writer:
+    def generator(self) -> Generator:
         device = torch.device(choose_device(self._execution.device))
-        return Writer(self.stored, prepare_hardware(replace(self._execution, compile=False), device))
+        return Generator(self.stored, prepare_hardware(replace(self._execution, compile=False), device))
 
 
 def load(model: Location, *, device: str = "auto", precision: str = "auto") -> Model:

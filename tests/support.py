@@ -83,7 +83,7 @@ def make_trainer(values, micro_batch_size=8, world=None):
     execution, plan = settings.execution, experiment.plan
     hardware, layout = prepare_hardware(execution, world.device), choose_layout(execution, world)
     model = experiment.first_model(hardware.dtype)
-    trainer = Trainer(model, plan, hardware, layout, micro_batch_size, data.pieces, execution.recompute)
+    trainer = Trainer(model, plan, hardware, layout, micro_batch_size, data.vocabulary, execution.recompute)
     return trainer, data.batches(plan), data
 
 

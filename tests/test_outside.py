@@ -58,7 +58,7 @@ def test_smollm2_gives_transformers_logits_greedy_text_and_beams():
     ours = load(BASE, precision="fp32")
     theirs = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(BASE)
-    assert [ours.writer.encode(text) for text in TEXTS] == tokenizer(TEXTS).input_ids
+    assert [ours.generator.encode(text) for text in TEXTS] == tokenizer(TEXTS).input_ids
     ids = tokenizer(" ".join(TEXTS * 4)).input_ids
     with torch.no_grad():
         assert (logits_of(BASE, ids) - theirs(torch.tensor([ids])).logits[0]).abs().max() < 1e-3
@@ -85,7 +85,7 @@ def test_smollm2_instruct_chats_as_in_transformers():
 def test_a_hub_tokenizer_trains_a_new_model_without_its_template(small):
     model = load(run(small, vocab_size=None, tokenizer=INSTRUCT, max_steps=2).folder)
     assert model.stored.architecture.vocab_size == 49152
-    assert not model.writer.has_template
+    assert not model.generator.has_template
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_llama_cpp_tokenizes_alike_and_gives_our_greedy_text(pretrained, name, k
         ids = llama_cpp(
             "llama-tokenize", "-m", "model.gguf", "-p", text, "--ids", "--no-parse-special", "--no-escape"
         )
-        assert json.loads(ids) == model.writer.encode(text)
+        assert json.loads(ids) == model.generator.encode(text)
     prompt = TEXTS[0] if name == BASE else "The di"
     assert their_greedy_text("model.gguf", prompt, 30) == model.generate(
         prompt, temperature=0, max_new_tokens=30

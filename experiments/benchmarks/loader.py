@@ -16,6 +16,7 @@ SHARD_BYTES, SMALL_FILES = 30e6, 50_000
 # What `train` does first, without the statistics that `prepare` adds.
 OPEN = """
 import json, sys, time
+from llama_small.data.text.survey import survey
 from llama_small.config.settings import DataSettings
 from llama_small.data.corpus import open_corpus
 start = time.perf_counter()
@@ -25,7 +26,7 @@ print(time.perf_counter() - start)
 
 
 def loader(workload: Workload, megabytes: list[int]) -> None:
-    texts = [section.text for section in workload.corpus.sources[0].survey]
+    texts = [section.text for section in survey(workload.corpus.sources[0])]
     tokenizer, start = workload.corpus.tokenizer, time.perf_counter()
     for first in range(0, len(texts), 2000):
         tokenizer.encode_batch(texts[first : first + 2000])

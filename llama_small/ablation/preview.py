@@ -8,6 +8,7 @@ from llama_small.comparison.labels import label, plural, value_text
 from llama_small.comparison.results import aligned
 from llama_small.config.fields import flag_name
 from llama_small.console import duration, short
+from llama_small.data.dataset import validation_tokens
 from llama_small.training.cadence import Cadence, validation_cost
 
 # Rough costs, fitted on a CPU: the share of its peak that products reach, and what doesn't scale with them.
@@ -52,11 +53,11 @@ def grid_seconds(cells: list[Cell], machine: Machine) -> float:
 
 def cell_seconds(cell: Cell, machine: Machine) -> float:
     plan, data, model = cell.experiment.plan, cell.experiment.data, cell.experiment.architecture
-    cadence = Cadence.of(plan, cell.experiment.settings, data.size.tokens, data.validation_tokens)
+    cadence = Cadence.of(plan, cell.experiment.settings, data.size.tokens, validation_tokens(data))
     validations = 1 + min(plan.steps / cadence.eval_every, 30 if cadence.thins_out else plan.steps)
     flops = plan.batch_tokens * plan.flops_per_token(0)
     flops += MUON_FLOPS * model.layers * model.block_weights * model.dim * (plan.recipe == "fast")
     step = flops / (EFFICIENCY * machine.flops_per_job) + SECONDS_PER_LAYER_STEP * model.layers
     return SECONDS_PER_CELL + step * (
-        plan.steps + validations * validation_cost(plan, data.validation_tokens)
+        plan.steps + validations * validation_cost(plan, validation_tokens(data))
     )

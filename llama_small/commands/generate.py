@@ -15,7 +15,7 @@ from llama_small.errors import UserError
 from llama_small.process import importing
 
 if TYPE_CHECKING:
-    from llama_small.generation.generator import Prompt, Writer
+    from llama_small.generation.generator import Generator, Prompt
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str]) -> None:
         from llama_small.api import Model
         from llama_small.model_io.stored_model import StoredModel
 
-    writer = Model(StoredModel(flags["model"]), execution).writer
+    writer = Model(StoredModel(flags["model"]), execution).generator
     printer = _Printer(writer, settings, flags)
     if prompts or not (flags["interactive"] or sys.stdin.isatty()):
         printer.answer([printer.framed(prompt) for prompt in prompts or [""]])
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 class _Printer:
-    def __init__(self, writer: "Writer", settings: GenerationSettings, flags: dict[str, Any]) -> None:
+    def __init__(self, writer: "Generator", settings: GenerationSettings, flags: dict[str, Any]) -> None:
         self._writer, self._settings, self._flags = writer, settings, flags
         self._chats = writer.has_template and not flags["raw"]
         if not self._chats and (flags["system"] or flags["input"]):

@@ -60,12 +60,12 @@ class Plan:
     lora: Lora | None = None
 
     @property
-    def row_tokens(self) -> float:
+    def sequence_tokens(self) -> float:
         return self.example_tokens or self.architecture.seq_len
 
     @property
     def batch_tokens(self) -> int:
-        return round(self.batch_size * self.row_tokens)
+        return round(self.batch_size * self.sequence_tokens)
 
     @property
     def tokens(self) -> int:
@@ -84,7 +84,7 @@ class Plan:
 
     def flops_per_token(self, step: int) -> float:
         """In training's matrix products. Frozen weights need no gradient, which saves a third."""
-        model = dataclasses.replace(self.architecture, seq_len=round(self.row_tokens))
+        model = dataclasses.replace(self.architecture, seq_len=round(self.sequence_tokens))
         return model.training_flops(self.scored_pieces(step)) * (2 / 3 if self.lora else 1)
 
     def identity(self) -> dict[str, Any]:

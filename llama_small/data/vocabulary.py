@@ -11,7 +11,7 @@ SMALLEST_GROUP = 3
 
 
 @dataclass(frozen=True)
-class PieceFacts:
+class Vocabulary:
     tokenizer: Tokenizer
     frequencies: np.ndarray  # shares of the training tokens, smoothed so that none is zero
 
@@ -19,7 +19,7 @@ class PieceFacts:
     def spelling_groups(self) -> np.ndarray:
         """Pieces that are spelled alike tend to be used alike. (pieces, traits), numbered from 0."""
         numbers: dict[object, int] = {}
-        spellings = map(self.tokenizer.piece, range(self.tokenizer.vocab_size))
+        spellings = map(self.tokenizer.spelling, range(self.tokenizer.vocab_size))
         return np.array(
             [[numbers.setdefault(trait, len(numbers)) for trait in enumerate(_traits(s))] for s in spellings]
         )

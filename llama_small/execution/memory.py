@@ -29,7 +29,7 @@ def memory_needed(
     # Weight, gradient and the optimizer's one or two moments, all fp32; or a frozen weight and its merge.
     per_weight = width + 4 if plan.lora else 12 if plan.recipe == "fast" else 16
     state = model.parameters * per_weight / (ranks if settings.fsdp else split)
-    tokens = max(rows * plan.row_tokens, model.seq_len)
+    tokens = max(rows * plan.sequence_tokens, model.seq_len)
     live_blocks = 2 if settings.recompute else model.layers + 1
     casts = live_blocks * model.block_weights * 2 / split if width == 2 and not plan.lora else 0
     per_token = 8 * model.dim + width * (2 * model.dim + (5 * model.dim + 3 * model.hidden_dim) / split)
@@ -55,7 +55,7 @@ def choose_micro_batch(plan: Plan, settings: ExecutionSettings, hardware: Hardwa
         return memory_needed(plan, settings, hardware, layout.world.size, rows)
 
     my_rows = math.ceil(plan.batch_size / layout.data_size)
-    most = min(my_rows, settings.micro_batch_size or max(1, int(tokens / plan.row_tokens)))
+    most = min(my_rows, settings.micro_batch_size or max(1, int(tokens / plan.sequence_tokens)))
     while not settings.micro_batch_size and most > 1 and needed(most) > USABLE_SHARE * memory:
         most = most * 3 // 4
     # The estimate is rough, so a size that the user chose gets the benefit of the doubt.

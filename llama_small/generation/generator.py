@@ -28,7 +28,7 @@ class Completion:
     ending: Ending
 
 
-class Writer:
+class Generator:
     def __init__(self, stored: StoredModel, hardware: Hardware) -> None:
         self.tokenizer, self._name = stored.tokenizer, stored.name
         self.has_template = isinstance(self.tokenizer, JsonTokenizer) and bool(self.tokenizer.chat_template)

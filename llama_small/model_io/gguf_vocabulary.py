@@ -41,7 +41,7 @@ def add_vocabulary(writer: Any, tokenizer: JsonTokenizer, vocab_size: int) -> No
         scores = _scores(tokenizer, merges)
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([scores.get(piece, -1e9) for piece in pieces])
-        writer.add_add_space_prefix(tokenizer.piece(tokenizer.encode("a")[0]).startswith(SPACE))
+        writer.add_add_space_prefix(tokenizer.spelling(tokenizer.encode("a")[0]).startswith(SPACE))
     else:
         raise UserError(
             f"llama.cpp has no tokenizer that prepares text as this one does: {', '.join(steps)}."

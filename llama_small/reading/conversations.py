@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.errors import UserError
-from llama_small.reading.documents import Tally, read_objects
+from llama_small.reading.documents import Tally
 from llama_small.reading.files import DataFile
 from llama_small.reading.formats.records import RecordError, find_field
+from llama_small.reading.objects import read_objects
 
 # The fields of a prompt and of its response, in the order in which they are tried.
 PAIRS = [

@@ -2,17 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 from llama_small.config.data_settings import DataSettings
-from llama_small.errors import UserError
+from llama_small.reading.faults import faults_named, not_text, refuse_unless_skipped
 from llama_small.reading.files import DataFile
-from llama_small.reading.formats import read_fields, read_records
-from llama_small.reading.formats.records import BadRecord, FormatError, RecordError, Section, wrong_encoding
+from llama_small.reading.formats import read_records
+from llama_small.reading.formats.records import BadRecord, Section
 
-T = TypeVar("T")
 # When reading a share of each file, don't open one for less than this.
 SMALLEST_READ_CHARS = 1 << 16
 
@@ -88,13 +85,13 @@ class Reader:
 
     def _checked(self, file: DataFile) -> Iterator[Section | BadRecord]:
         line, is_text_file = 0, file.type.kind in ("text", "source")
-        with _faults_named(file, self.settings, lambda: line):
+        with faults_named(file, self.settings, lambda: line):
             for record in read_records(file, self.settings, self._on_read):
                 line = record.line
                 if isinstance(record, Section):
                     record = self._encoding_fault(record, is_text_file) or record
                 if isinstance(record, BadRecord):
-                    _refuse_unless_skipped(record, self.settings)
+                    refuse_unless_skipped(record, self.settings)
                 yield record
 
     def _encoding_fault(self, section: Section, is_text_file: bool) -> BadRecord | None:
@@ -107,66 +104,4 @@ class Reader:
         if position < 0:
             return None
         line = section.line + is_text_file * text.count("\n", 0, position)
-        return _not_text(text[position], line, self.settings)
-
-
-def read_objects(
-    file: DataFile,
-    settings: DataSettings,
-    tally: Tally,
-    parse: Callable[[dict[str, Any]], T],
-    telling_names: Sequence[str],
-) -> Iterator[T]:
-    """Whole records, through `parse`, which may raise `RecordError`."""
-    line = 0
-    with _faults_named(file, settings, lambda: line):
-        for line, record in read_fields(file, settings, telling_names):
-            if not isinstance(record, BadRecord):
-                try:
-                    yield parse(record)
-                    continue
-                except RecordError as error:
-                    record = BadRecord(str(error), line)
-                except UnicodeEncodeError as error:
-                    record = _not_text(error.object[error.start], line, settings)
-            _refuse_unless_skipped(record, settings)
-            tally.bad += 1
-
-
-def _not_text(character: str, line: int, settings: DataSettings) -> BadRecord:
-    if (code := ord(character)) == 0 or 0xDC80 <= code <= 0xDCFF:
-        return BadRecord(f"byte 0x{code & 0xFF:02x}: {wrong_encoding(settings.encoding)}", line)
-    return BadRecord(f"a lone surrogate (\\u{code:04x}), which is half of a character", line)
-
-
-def _refuse_unless_skipped(record: BadRecord, settings: DataSettings) -> None:
-    if not settings.skip_bad_records:
-        raise FormatError(
-            f"{record.cause}. To go on without such records, pass --skip-bad-records", record.line
-        )
-
-
-@contextmanager
-def _faults_named(file: DataFile, settings: DataSettings, last_line: Callable[[], int]) -> Iterator[None]:
-    try:
-        yield
-    except FormatError as error:
-        raise UserError(f"{_place(file, error.line)}: {error}.") from None
-    except UserError:
-        raise
-    except UnicodeError as error:
-        raise UserError(
-            f"{_place(file, last_line() + 1)}: {wrong_encoding(settings.encoding)} ({error})."
-        ) from None
-    except PermissionError:
-        raise UserError(f"{file.name}: no permission to read it.") from None
-    except Exception as error:  # Each decompressor and network library has errors of its own.
-        cause = str(error).replace(file.path, file.name).rstrip(".")
-        raise UserError(
-            f"{_place(file, last_line())}: the file is cut short or damaged ({cause}). Fetch it again."
-        ) from None
-
-
-def _place(file: DataFile, line: int) -> str:
-    unit = "row" if file.type.kind == "parquet" else "line"
-    return f"{file.name}, {unit} {line}" if line else file.name
+        return not_text(text[position], line, self.settings)

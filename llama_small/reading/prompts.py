@@ -5,8 +5,9 @@ from typing import Any
 from llama_small.config.data_settings import DataSettings
 from llama_small.errors import UserError
 from llama_small.reading.conversations import PROMPT_FIELDS, conversation_in
-from llama_small.reading.documents import Reader, Tally, read_objects
+from llama_small.reading.documents import Reader, Tally
 from llama_small.reading.formats.records import USUAL_FIELDS, RecordError, find_field
+from llama_small.reading.objects import read_objects
 from llama_small.reading.selection import RECORD_KINDS
 from llama_small.reading.sources import source_to_score
 

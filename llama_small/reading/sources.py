@@ -7,15 +7,10 @@ from itertools import chain
 from llama_small.config.data_settings import DataSettings
 from llama_small.console import say, short
 from llama_small.errors import UserError
-from llama_small.reading.documents import Reader
 from llama_small.reading.files import DataFile
-from llama_small.reading.formats.records import Section
 from llama_small.reading.listing import standard_library
 from llama_small.reading.selection import Selection, select, some
 from llama_small.storage import fingerprint
-
-# How much text is looked at to hold out validation text and to train a tokenizer.
-SURVEY_CHARS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -37,20 +32,6 @@ class Source:
         files = "//".join([f"{file.path} {file.size} {file.stamp}" for file in self.files])
         s = self.settings
         return fingerprint(files, s.text_field, s.split_on, s.csv_quotes, s.encoding, s.skip_bad_records)
-
-    @cached_property
-    def survey(self) -> list[Section]:
-        """A bounded look at the training text: all of it, or the start of every file."""
-        budget, limit = SURVEY_CHARS * self.share, self.settings.max_documents
-        sections, chars = [], 0
-        for section in Reader(self.files, self.settings, limit, char_budget=None if limit else budget):
-            sections.append(section)
-            chars += len(section.text)
-            if limit and chars > budget:
-                break
-        if not sections:
-            raise UserError(f"{self.name} has no text: every document is empty or unreadable.")
-        return sections
 
 
 def find_sources(settings: DataSettings) -> tuple[list[Source], Source | None]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llama_small.config.plan import Plan
 from llama_small.config.recipes import TUNED_DIM
-from llama_small.data.vocabulary import PieceFacts
+from llama_small.data.vocabulary import Vocabulary
 from llama_small.model.llama import EMBEDDING, HEAD, LAST_GAIN
 from llama_small.parallel.shards import Shards
 from llama_small.recipes.first_weights import tied_gain
@@ -21,7 +21,7 @@ GROUP_SHARE = 0.5  # of the head's rate
 
 
 def make_optimizers(
-    plan: Plan, weights: Mapping[str, Tensor], pieces: PieceFacts, dtype: torch.dtype, shards: Shards
+    plan: Plan, weights: Mapping[str, Tensor], pieces: Vocabulary, dtype: torch.dtype, shards: Shards
 ) -> list[Optimizer]:
     gains = {name: weight for name, weight in weights.items() if weight.ndim == 1}
     matrices = {name: weight for name, weight in weights.items() if weight.ndim == 2}

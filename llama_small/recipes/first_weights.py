@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llama_small.config.plan import Plan
-from llama_small.data.vocabulary import PieceFacts
+from llama_small.data.vocabulary import Vocabulary
 from llama_small.model.llama import EMBEDDING, HEAD, LAST_GAIN, weight_shapes
 
 LLAMA_DEVIATION = 0.02
@@ -16,7 +16,7 @@ EMBEDDING_DEVIATION, EMBEDDING_MEAN, SPELLING_SHARE = 0.5, 0.25, 0.6
 TIED_DEVIATION, TIED_MEAN = 0.2, 0.4
 
 
-def first_weights(plan: Plan, pieces: PieceFacts) -> dict[str, Tensor]:
+def first_weights(plan: Plan, pieces: Vocabulary) -> dict[str, Tensor]:
     generator, shapes = torch.Generator().manual_seed(plan.seed), weight_shapes(plan.architecture)
     weights = {}
     for name, shape in shapes.items():

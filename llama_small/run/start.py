@@ -9,6 +9,7 @@ import torch
 
 from llama_small.config.settings import Settings
 from llama_small.console import say
+from llama_small.data.dataset import validation_tokens
 from llama_small.errors import DivergedError, UserError, require
 from llama_small.execution.hardware import Hardware, choose_device, prepare_hardware
 from llama_small.execution.memory import choose_micro_batch
@@ -75,8 +76,8 @@ def _train(experiment: Experiment, folder: RunFolder, hardware: Hardware, layout
     say(describe_plan(experiment, hardware, world.size, rows, folder.path))
 
     model = experiment.first_model(hardware.dtype)
-    trainer = Trainer(model, plan, hardware, layout, rows, data.pieces, execution.recompute)
-    cadence = Cadence.of(plan, experiment.settings, data.size.tokens, data.validation_tokens)
+    trainer = Trainer(model, plan, hardware, layout, rows, data.vocabulary, execution.recompute)
+    cadence = Cadence.of(plan, experiment.settings, data.size.tokens, validation_tokens(data))
     with closing(Run(trainer, experiment, folder)) as run:
         try:
             fit(trainer, data.batches(plan), cadence, run)

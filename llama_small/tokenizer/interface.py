@@ -35,7 +35,7 @@ class Tokenizer(ABC):
         """Special pieces, and ids past the vocabulary, have no text."""
 
     @abstractmethod
-    def piece(self, piece_id: int) -> str: ...
+    def spelling(self, piece_id: int) -> str: ...
 
     @abstractmethod
     def files(self, context: int) -> dict[str, bytes]:
@@ -62,5 +62,5 @@ class Tokenizer(ABC):
     @cached_property
     def _joined_pairs(self) -> set[str]:
         # Decoded too, since a byte-level piece spells text beyond ASCII in an alphabet of its own.
-        pieces = [text for i in range(self.vocab_size) for text in (self.piece(i), self.decode([i]))]
+        pieces = [text for i in range(self.vocab_size) for text in (self.spelling(i), self.decode([i]))]
         return {piece[start : start + 2] for piece in pieces for start in range(len(piece) - 1)}

@@ -59,7 +59,7 @@ class JsonTokenizer(Tokenizer):
                 mended += run
         return str(self._plain.decode(mended))
 
-    def piece(self, piece_id: int) -> str:
+    def spelling(self, piece_id: int) -> str:
         return str(self._plain.id_to_token(piece_id) or "").replace(BYTE_LEVEL_SPACE, SPACE)
 
     @property

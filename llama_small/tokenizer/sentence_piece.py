@@ -31,7 +31,7 @@ class SentencePiece(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._processor.decode([i for i in ids if i < self.vocab_size]))
 
-    def piece(self, piece_id: int) -> str:
+    def spelling(self, piece_id: int) -> str:
         return str(self._processor.id_to_piece(piece_id))
 
     def files(self, context: int) -> dict[str, bytes]:

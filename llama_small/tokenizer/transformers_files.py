@@ -20,7 +20,7 @@ PieceType = ModelProto.SentencePiece.Type
 def tokenizer_files(tokenizer: SentencePiece, context: int) -> dict[str, bytes]:
     """File names and their content."""
     proto = ModelProto.FromString(tokenizer.model)
-    bos, eos = tokenizer.piece(tokenizer.bos_id), tokenizer.piece(tokenizer.eos_id)
+    bos, eos = tokenizer.spelling(tokenizer.bos_id), tokenizer.spelling(tokenizer.eos_id)
 
     # SentencePiece matches a user's own symbols whole, before any merge.
     symbols = sorted((p.piece for p in proto.pieces if p.type == PieceType.USER_DEFINED), key=len)

@@ -18,25 +18,18 @@ from llama_small.config.plan import (
     token_budget,
 )
 from llama_small.config.settings import Settings
-from llama_small.console import say
 from llama_small.data.dataset import Dataset
-from llama_small.data.examples.example_set import open_examples
-from llama_small.data.text.corpus import open_corpus
-from llama_small.errors import UserError
+from llama_small.data.opening import open_dataset
 from llama_small.locations import from_anywhere, is_hub_name
 from llama_small.model.llama import EMBEDDING, HEAD, Llama
 from llama_small.model.lora import adapter_config, add_adapters, merged
 from llama_small.model_io.stored_model import StoredModel, with_room
-from llama_small.reading.conversations import holds_examples
-from llama_small.reading.sources import find_sources
 from llama_small.recipes.first_weights import first_weights
 from llama_small.storage import fingerprint
 from llama_small.tokenizer.bpe_training import DEFAULT_VOCAB_SIZE
-from llama_small.tokenizer.loading import as_json
 
 # An added token starts this share of a typical row's distance away from the mean.
 ADDED_ROW_SPREAD = 0.1
-HOW_TO_NAME_FIELDS = "If it has some, name them with --prompt-field and --response-field."
 
 
 def plan_without_data(settings: Settings, base: StoredModel | None) -> Plan:
@@ -50,20 +43,8 @@ def plan_without_data(settings: Settings, base: StoredModel | None) -> Plan:
 
 
 def open_data(settings: Settings, base: StoredModel | None) -> Dataset:
-    tokenizer, tuning, found = base.tokenizer if base else None, settings.tuning, find_sources(settings.data)
-    if tokenizer and tuning:
-        if tuning.add_tokens:
-            tokenizer = as_json(tokenizer).with_tokens(tuning.add_tokens)
-        if holds_examples(found[0][0].files[0], settings.data, tuning.fields):
-            return open_examples(*found, as_json(tokenizer), tuning, settings.model.seq_len)
-        plain = f"{found[0][0].name} has no prompts and responses that we recognise."
-        if tuning.template or tuning.loss_on_prompt:
-            raise UserError(
-                f"--template and --loss-on-prompt are for examples, and {plain} {HOW_TO_NAME_FIELDS}"
-            )
-        say(f"Fine-tuning on all of the text: {plain} {HOW_TO_NAME_FIELDS}")
     budget = token_budget(settings, plan_without_data(settings, base))
-    return open_corpus(settings.data, budget, tokenizer, found)
+    return open_dataset(settings, base.tokenizer if base else None, budget)
 
 
 @dataclass(frozen=True)
@@ -82,7 +63,7 @@ class Experiment:
 
     @cached_property
     def plan(self) -> Plan:
-        self.data.check_row_length(self.architecture.seq_len)
+        self.data.check_sequence_length(self.architecture.seq_len)
         return make_plan(self.settings, self.architecture, self.data.size)
 
     @cached_property
@@ -97,7 +78,9 @@ class Experiment:
         """Matrices that LoRA leaves as they are need only the precision of the products."""
         plan = self.plan
         if not self.base:
-            return Llama.from_weights(plan.architecture, first_weights(plan, self.data.pieces), plan.dropout)
+            return Llama.from_weights(
+                plan.architecture, first_weights(plan, self.data.vocabulary), plan.dropout
+            )
         weights = {}
         for name, weight in self._base_weights().items() if not plan.lora else self._frozen_weights.items():
             is_frozen = plan.lora and weight.ndim == 2 and not (self._added and name in (EMBEDDING, HEAD))

@@ -12,7 +12,7 @@ from llama_small.config.plan import Plan
 from llama_small.data.batches import IGNORED, Batch
 from llama_small.data.dataset import Dataset
 from llama_small.data.shuffle import keyed
-from llama_small.data.vocabulary import PieceFacts
+from llama_small.data.vocabulary import Vocabulary
 from llama_small.evaluation.likelihood import Likelihood, score_batches
 from llama_small.execution.cuda_graphs import Replayed
 from llama_small.execution.hardware import Hardware
@@ -44,11 +44,14 @@ class Trainer:
         hardware: Hardware,
         layout: Layout,
         micro_batch_size: int,
-        pieces: PieceFacts,
+        pieces: Vocabulary,
         recompute: bool = False,
     ) -> None:
         self.plan, self.hardware, self.layout = plan, hardware, layout
-        self._pass_tokens, is_packed = round(micro_batch_size * plan.row_tokens), bool(plan.example_tokens)
+        self._pass_tokens, is_packed = (
+            round(micro_batch_size * plan.sequence_tokens),
+            bool(plan.example_tokens),
+        )
         self._piece_frequencies = pieces.frequencies
         self._objective = build_objective(model, hardware, layout, recompute, is_packed)
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -108,11 +111,12 @@ class Trainer:
 
     def validate(self, data: Dataset) -> Likelihood:
         tokens = self._pass_tokens
-        batches = data.validation_batches(self.plan.architecture.seq_len, tokens * self.layout.data_size)
+        sizes = self.plan.architecture.seq_len, tokens * self.layout.data_size
+        batches = (batch for validation in data.validation_sets for batch in validation.batches(*sizes))
         sums = score_batches(
             self._objective, batches, tokens, self.hardware, self.layout, self.between_passes
         )
-        return sums.likelihood(data.validation_bytes)
+        return sums.likelihood(sum(validation.text_bytes for validation in data.validation_sets))
 
     def _forward_backward(self, scale: Tensor, *micro_batch: object) -> Tensor:
         loss: Tensor = self._objective(*micro_batch)

@@ -70,7 +70,7 @@ def test_penalties_and_beams_give_transformers_text(pretrained, values):
     tokenizer.stop_ids |= {tokenizer.encode("a.")[-1]}
     count = values.get("num_beams", 1)
     for prompt in PROMPTS[:5]:
-        ids = ours.writer.encode(prompt)
+        ids = ours.generator.encode(prompt)
         expected = theirs.generate(
             torch.tensor([ids]),
             max_new_tokens=24,

@@ -188,4 +188,6 @@ def test_a_tokenizer_json_trains_a_model_that_transformers_tokenizes_alike(forei
     Path("alone").mkdir()
     folder = run(small, vocab_size=None, tokenizer=shutil.copy(foreign / "tokenizer.json", "alone")).folder
     text = " Two  spaces\n🙂 é"
-    assert load(folder).writer.encode(text) == AutoTokenizer.from_pretrained(folder / "best")(text).input_ids
+    assert (
+        load(folder).generator.encode(text) == AutoTokenizer.from_pretrained(folder / "best")(text).input_ids
+    )

@@ -85,7 +85,7 @@ def test_peft_loads_our_adapter_and_it_agrees_with_the_merged_model(small, tunin
     for ours in (folder / "final", checkpoint):
         assert_close(logits_of(ours, ids), expected, atol=1e-4, rtol=1e-4)
     assert (logits_of(base, IDS) - expected[: len(IDS), :400]).abs().max() > 0.1
-    assert load(folder, precision="fp32").writer.has_template
+    assert load(folder, precision="fp32").generator.has_template
 
 
 @pytest.mark.parametrize("changes", [{}, LORA])
@@ -135,7 +135,7 @@ def test_a_changed_base_is_refused_by_a_resume_and_by_a_checkpoint(small, tuning
 
 def test_plain_text_is_fine_tuned_on_without_a_template(small, tuning):
     folder = run(tuning | LORA, data=small["data"], lr=None).folder
-    assert not load(folder).writer.has_template
+    assert not load(folder).generator.has_template
     assert any(
         t.any()
         for n, t in load_file(folder / "checkpoints/step-6/adapter_model.safetensors").items()

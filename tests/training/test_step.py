@@ -142,7 +142,7 @@ def test_fast_starts_near_the_entropy_of_the_pieces_and_is_not_dead(small, tied)
     )
     model, batch = Llama.from_weights(trainer.plan.architecture, trainer.weights), batches(0)
     logits = model.logits(model(torch.from_numpy(batch.inputs))).flatten(0, 1)
-    unigram = -np.log(corpus.pieces.frequencies[batch.targets]).mean()
+    unigram = -np.log(corpus.vocabulary.frequencies[batch.targets]).mean()
     assert (
         F.cross_entropy(logits, torch.from_numpy(batch.targets).flatten()).item()
         < (unigram + math.log(400)) / 2

@@ -14,9 +14,10 @@ from llama_small.config.plan import Plan, Size
 from llama_small.config.tuning_settings import TuningSettings
 from llama_small.console import say, short
 from llama_small.data.batches import IGNORED, Batch, Batches, RowOrder
+from llama_small.data.dataset import ValidationSet
 from llama_small.data.examples.example_store import ExampleStore, example_store
 from llama_small.data.text.validation import HELD_OUT_SHARE
-from llama_small.data.vocabulary import PieceFacts
+from llama_small.data.vocabulary import Vocabulary
 from llama_small.errors import UserError
 from llama_small.reading.conversations import read_conversations
 from llama_small.reading.documents import Tally
@@ -82,12 +83,12 @@ class Examples:
         )
 
     @cached_property
-    def pieces(self) -> PieceFacts:
+    def vocabulary(self) -> Vocabulary:
         counts = np.ones(self.tokenizer.vocab_size)
         for selected in self.training:
             tokens = selected.store.tokens[: 1 << 24]
             counts += np.bincount(tokens[tokens >= 0], minlength=len(counts))
-        return PieceFacts(self.tokenizer, counts / counts.sum())
+        return Vocabulary(self.tokenizer, counts / counts.sum())
 
     @property
     def sample_prompt(self) -> list[int]:
@@ -106,14 +107,12 @@ class Examples:
         }
 
     @property
-    def validation_tokens(self) -> int:
-        return int(self.validation.facts["length"].sum())
+    def validation_sets(self) -> list[ValidationSet]:
+        tokens = int(self.validation.facts["length"].sum())
+        text_bytes = int(self.validation.facts["response_bytes"].sum())
+        return [ValidationSet("validation", tokens, text_bytes, lambda *sizes: self.validation.batches())]
 
-    @property
-    def validation_bytes(self) -> int:
-        return int(self.validation.facts["response_bytes"].sum())
-
-    def check_row_length(self, seq_len: int) -> None:
+    def check_sequence_length(self, seq_len: int) -> None:
         """Examples that don't fit are already gone."""
 
     def batches(self, plan: Plan) -> Batches:
@@ -123,9 +122,6 @@ class Examples:
             [self.training[source].tokens(row) for source, row in zip(*order.at(step), strict=True)],
             self.scores_prompt,
         )
-
-    def validation_batches(self, seq_len: int, tokens_at_once: int) -> Iterator[Batch]:
-        return self.validation.batches()
 
     def describe(self, plan: Plan) -> list[str]:
         return [

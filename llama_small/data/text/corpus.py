@@ -14,12 +14,14 @@ from llama_small.config.data_settings import DataSettings
 from llama_small.config.plan import Plan, Size
 from llama_small.console import Progress, say, short
 from llama_small.data.batches import Batch, Batches, row_count, rows_in_order, text_batches
+from llama_small.data.dataset import ValidationSet
 from llama_small.data.text.chunks import Span, chunks, spans, without_duplicates
 from llama_small.data.text.passages import PASSAGE_CHARS, lowest_by_hash
+from llama_small.data.text.survey import survey
 from llama_small.data.text.token_store import StoreWriter, TokenStore, token_type
 from llama_small.data.text.validation import ValidationChunk, validation_chunk
 from llama_small.data.token_cache import Cache
-from llama_small.data.vocabulary import PieceFacts
+from llama_small.data.vocabulary import Vocabulary
 from llama_small.errors import UserError
 from llama_small.hub import tokenizer_path
 from llama_small.reading.documents import Reader, Tally
@@ -59,9 +61,9 @@ class Corpus:
         return [source.share for source in self.sources]
 
     @cached_property
-    def pieces(self) -> PieceFacts:
+    def vocabulary(self) -> Vocabulary:
         smoothed = np.stack([store.counts + 1.0 for store in self.training])
-        return PieceFacts(self.tokenizer, self.shares @ (smoothed / smoothed.sum(axis=1, keepdims=True)))
+        return Vocabulary(self.tokenizer, self.shares @ (smoothed / smoothed.sum(axis=1, keepdims=True)))
 
     @property
     def sample_prompt(self) -> list[int]:
@@ -83,14 +85,13 @@ class Corpus:
         return Size(self.tokens)
 
     @property
-    def validation_tokens(self) -> int:
-        return len(self.validation.tokens)
+    def validation_sets(self) -> list[ValidationSet]:
+        def batches(seq_len: int, batch_tokens: int) -> Iterator[Batch]:
+            return rows_in_order(self.validation.blocks(), seq_len, batch_tokens)
 
-    @property
-    def validation_bytes(self) -> int:
-        return self.validation.text_bytes
+        return [ValidationSet("validation", len(self.validation.tokens), self.validation.text_bytes, batches)]
 
-    def check_row_length(self, seq_len: int) -> None:
+    def check_sequence_length(self, seq_len: int) -> None:
         for source, store in zip(self.sources, self.training, strict=True):
             if not row_count(len(store.tokens), seq_len):
                 raise UserError(
@@ -102,12 +103,9 @@ class Corpus:
         sources = [store.tokens for store in self.training]
         return text_batches(sources, self.shares, plan.architecture.seq_len, plan.batch_size, plan.seed)
 
-    def validation_batches(self, seq_len: int, tokens_at_once: int) -> Iterator[Batch]:
-        return rows_in_order(self.validation.blocks(), seq_len, tokens_at_once)
-
     def describe(self, plan: Plan) -> list[str]:
         held_out = ", held out" * self.validation_chunk.is_held_out
-        lines = [f"{short(self.tokens)} tokens; validation on {short(self.validation_tokens)}{held_out}"]
+        lines = [f"{short(self.tokens)} tokens; validation on {short(len(self.validation.tokens))}{held_out}"]
         for source, store in zip(self.sources, self.training, strict=True) if len(self.sources) > 1 else ():
             repeats = source.share * plan.tokens / len(store.tokens)
             lines.append(f"{source.share:.0%} from {source.name}, which is read {repeats:.2f} times")
@@ -121,7 +119,7 @@ def open_corpus(
     found: tuple[list[Source], Source | None] | None = None,
 ) -> Corpus:
     """`token_budget` is what the run will train on, if that is known without the corpus."""
-    if settings.tokenizer:
+    if settings.tokenizer and not given:
         given = load_tokenizer(tokenizer_path(settings.tokenizer))
         if isinstance(given, JsonTokenizer):  # A new model has never seen the template of its tokenizer.
             given = given.with_template(None)
@@ -150,7 +148,7 @@ def corpus_tokenizer(
         if not path.exists():
             sample = []
             for source in sources:
-                trainable = chunk.remove_from(source.survey, Tally())
+                trainable = chunk.remove_from(survey(source), Tally())
                 sample += lowest_by_hash(trainable, PASSAGE_CHARS, sample_bytes(vocab_size) * source.share)
             if not sample:
                 raise _nothing_left(sources[0])
@@ -200,7 +198,7 @@ def _tokenize(
     settings, finished_files = source.settings, writer.tally.files
     char_budget = None
     if budget:
-        sample = lowest_by_hash(source.survey, PASSAGE_CHARS, 1 << 20)
+        sample = lowest_by_hash(survey(source), PASSAGE_CHARS, 1 << 20)
         chars_per_token = sum(map(len, sample)) / sum(map(len, tokenizer.encode_batch(sample)))
         # A little more, so that the run doesn't end on repeated text.
         char_budget = 1.1 * (budget * chars_per_token + chunk.text_bytes)

@@ -18,6 +18,7 @@ from llama_small.data.text.passages import (
     passage_digest,
     spread_evenly,
 )
+from llama_small.data.text.survey import survey
 from llama_small.data.token_cache import Cache
 from llama_small.errors import UserError
 from llama_small.reading.documents import Reader, Tally
@@ -115,7 +116,7 @@ def _build(folder: Path, training: list[Source], validation: Source | None, sett
 
 def _hold_out(training: list[Source], budget: int, most: int) -> tuple[int, list[Section]]:
     """The size of a passage, and the passages or documents with the lowest hashes."""
-    surveyed = [section for source in training for section in source.survey]
+    surveyed = [section for source in training for section in survey(source)]
     chars = sum(len(section.text) for section in surveyed)
     has_many = sum(not section.continues for section in surveyed) >= MANY_DOCUMENTS
     if has_many:
@@ -124,6 +125,6 @@ def _hold_out(training: list[Source], budget: int, most: int) -> tuple[int, list
         size = min(max(chars // MANY_DOCUMENTS, 128), PASSAGE_CHARS)
     held_out = []
     for source in training:
-        source_budget = min(HELD_OUT_SHARE * sum(len(s.text) for s in source.survey), budget * source.share)
-        held_out += lowest_by_hash(source.survey, size, source_budget)[: max(1, int(most * source.share))]
+        source_budget = min(HELD_OUT_SHARE * sum(len(s.text) for s in survey(source)), budget * source.share)
+        held_out += lowest_by_hash(survey(source), size, source_budget)[: max(1, int(most * source.share))]
     return size, [Section(text) for text in held_out]

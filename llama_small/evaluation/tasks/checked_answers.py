@@ -15,10 +15,11 @@ from llama_small.config.generation_settings import GenerationSettings
 from llama_small.console import Progress, say
 from llama_small.errors import UserError
 from llama_small.evaluation.tasks.answers import Task
-from llama_small.generation.generator import Prompt, Writer
+from llama_small.generation.generator import Generator, Prompt
 from llama_small.reading.conversations import PROMPT_FIELDS, Fields, conversation_in
-from llama_small.reading.documents import Tally, read_objects
+from llama_small.reading.documents import Tally
 from llama_small.reading.formats.records import RecordError
+from llama_small.reading.objects import read_objects
 from llama_small.reading.sources import source_to_score
 
 # A model without a template is asked in this form, and stopped before it invents another question.
@@ -52,7 +53,7 @@ def read_problems(task: Task, data: DataSettings, fields: Fields) -> list[Proble
 
 
 def score_task(
-    writer: Writer, task: Task, problems: list[Problem], settings: GenerationSettings, predictions: Path
+    writer: Generator, task: Task, problems: list[Problem], settings: GenerationSettings, predictions: Path
 ) -> dict[str, Any]:
     """Each prediction is saved as it comes. An answer that was cut off is wrong."""
     prompts: list[Prompt] = [

@@ -98,7 +98,9 @@ def test_a_prompts_ids_are_those_of_generation_even_where_a_piece_would_span_the
     record = {"prompt": "Th", "completion": "e di"}
     tokenizer, ids, _ = only_example(tuning, record)
     assert len(tokenizer.encode("The")) == 1
-    prompt = load(run(tuning, data="one.jsonl", val_data="val.jsonl", max_steps=1).folder).writer.encode("Th")
+    prompt = load(run(tuning, data="one.jsonl", val_data="val.jsonl", max_steps=1).folder).generator.encode(
+        "Th"
+    )
     assert ids[: len(prompt)] == prompt
 
 
@@ -114,7 +116,7 @@ def test_transformers_template_gives_the_ids_that_we_trained_on_over_several_tur
     theirs = AutoTokenizer.from_pretrained(folder / "best")
     assert theirs.apply_chat_template(CHAT).input_ids[: len(ids)] == ids
     asked = theirs.apply_chat_template(CHAT[:-1], add_generation_prompt=True).input_ids
-    assert asked == ids[: len(asked)] == load(folder).writer.encode(CHAT[:-1])
+    assert asked == ids[: len(asked)] == load(folder).generator.encode(CHAT[:-1])
 
 
 @pytest.mark.parametrize("given_input", ["", "x {input}"])

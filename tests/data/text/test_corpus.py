@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from llama_small.config.data_settings import DataSettings
-from llama_small.data.text import chunks, corpus, token_store
+from llama_small.data.text import chunks, corpus, survey, token_store
 from llama_small.data.text.statistics import describe
 from llama_small.data.token_cache import Cache
 from llama_small.errors import UserError
-from llama_small.reading import documents, sources
+from llama_small.reading import documents
 from tests.support import make_documents, write_jsonl
 
 
@@ -69,12 +69,12 @@ def test_one_document_is_held_out_by_passages_that_the_tokenizer_never_sees(monk
 
 
 def test_the_tokenizer_sample_is_bounded_and_drawn_from_every_file(held, monkeypatch):
-    monkeypatch.setattr(sources, "SURVEY_CHARS", 20_000)
+    monkeypatch.setattr(survey, "SURVEY_CHARS", 20_000)
     monkeypatch.setattr(documents, "SMALLEST_READ_CHARS", 1000)
     for name in ("xylo", "quay", "wyvern"):
         write_jsonl(f"d/{name}.jsonl", [f"{name} " * 9 + text for text in make_documents(200)])
     result = opened("d", val_data=held)
-    assert sum(len(section.text) for section in result.sources[0].survey) < 22_000
+    assert sum(len(section.text) for section in survey.survey(result.sources[0])) < 22_000
     assert [len(result.tokenizer.encode(name)) for name in ("xylo", "quay", "wyvern")] == [1, 1, 1]
 
 
