@@ -27,7 +27,7 @@ def say(message: str = "") -> None:
     if speaks():
         # A closed pipe or terminal must not end a run before it has saved.
         with suppress(OSError):
-            tqdm.write(message, file=sys.stderr)
+            tqdm.write(printable(message), file=sys.stderr)
 
 
 @contextmanager
@@ -40,8 +40,8 @@ def each_message_once(said: set[str]) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Text from a model or a corpus, without the control characters that a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+    """Without the control characters that a terminal would obey, and the bytes that aren't text."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
 def short(number: float, unit: str = "") -> str:

@@ -26,3 +26,10 @@ def without_secrets(location: str) -> str:
 def from_anywhere(location: str) -> str:
     """The form that is saved: it means the same in any working folder, and holds no secret."""
     return without_secrets(location) if is_url(location) else os.path.abspath(os.path.expanduser(location))
+
+
+def short_name(location: str) -> str:
+    """For what people share: the last name that is no pattern, without folders or secrets."""
+    names = re.split(r"[/\\]", from_anywhere(location))
+    name = next((name for name in reversed(names) if name and "*" not in name), "data")
+    return "".join(character if character.isprintable() else "\ufffd" for character in name)

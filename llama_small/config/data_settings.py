@@ -6,7 +6,15 @@ from llama_small.config import fields as parse
 from llama_small.config.fields import Checked, OneOf, setting
 from llama_small.errors import UserError
 
-READING_SETTINGS = ("text_field", "split_on", "csv_quotes", "encoding", "skip_bad_records", "max_documents")
+READING_SETTINGS = (
+    "splits",
+    "text_field",
+    "split_on",
+    "csv_quotes",
+    "encoding",
+    "skip_bad_records",
+    "max_documents",
+)
 
 
 @dataclass(frozen=True)
@@ -18,8 +26,9 @@ class DataSettings(Checked):
         (), parse.path, "validation text (default: a split beside the data, or held out)", many=True
     )
     weights: tuple[float, ...] = setting(
-        (), parse.positive, "share of the tokens for each --data path (default: its size)", many=True
+        (), parse.non_negative, "share of the tokens for each --data path (default: its size)", many=True
     )
+    splits: bool = setting(True, parse.switch, "whether names such as val and test set files aside")
     text_field: str | None = setting(
         None, str, "field or column with the text (default: text, content, or the only one)"
     )
@@ -51,5 +60,7 @@ class DataSettings(Checked):
                 f"--weights has {len(self.weights)} values for {len(self.data)} --data paths. "
                 "Give one for each, and quote globs so that the shell leaves them whole."
             )
+        if self.weights and not any(self.weights):
+            raise UserError("--weights are all 0, which leaves nothing to train on. Raise one of them.")
         if self.tokenizer and self.vocab_size:
             raise UserError("--tokenizer fixes the vocabulary: drop it or --vocab-size.")

@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from tests.data.test_formats import as_parquet
+from tests.reading.test_formats import as_parquet
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.errors import UserError
