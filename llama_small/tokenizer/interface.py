@@ -1,48 +1,88 @@
 """Text to ids and back: what the rest of the package asks of a tokenizer."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-SPACE = "\u2581"  # how a piece spells a space
+from llama_small.tokenizer.coverage import Coverage, encode_or_refuse
+
+SPACE = "\u2581"  # how a token spells a space
 # The text before a cut is encoded again with what follows, so that this gets no leading space.
 CONTEXT_CHARS = 128
-UNJOINED_CONTEXT = "\0"  # No piece joins a NUL to what follows.
+UNJOINED_CONTEXT = "\0"  # No token joins a NUL to what follows.
 
 
 class Tokenizer(ABC):
     vocab_size: int
-    bos_id: int
+    bos_id: int  # what comes before a document's text: the start token, or else the end of the one before
     eos_id: int
-    opening: list[int]  # what a document starts with: the start piece, or for some models nothing
-    stop_ids: frozenset[int]  # pieces that end a document or a turn
+    opening: list[int]  # what a document starts with: the start token, or for some models nothing
+    stop_ids: frozenset[int]  # tokens that end a document or a turn
     fingerprint: str
+    generation_config: dict[str, Any]  # of the model that it came with, for a fine-tune to keep
 
     def encode(self, text: str) -> list[int]:
-        """Ids of `text`, without start and end pieces. A literal "<s>" stays text."""
+        """Ids of `text`, without start and end tokens. A literal "<s>" stays text."""
         return list(self.encode_batch([text])[0].tolist())
 
-    @abstractmethod
     def encode_batch(self, texts: list[str]) -> list[NDArray[np.int32]]:
-        """Like `encode`, on all cores."""
+        """Like `encode`, on all cores. Text that would be lost raises an `UnencodableError`."""
+        return self.encode_after({}, texts)
+
+    def encode_after(self, contexts: dict[int, str], texts: list[str]) -> list[NDArray[np.int32]]:
+        """Like `encode_batch`, but the text at each index of `contexts` goes on from that context."""
+        wholes = texts.copy()
+        for index, context in contexts.items():
+            wholes[index] = context + texts[index]
+        ids = self._encode(wholes)
+        for index, before in zip(contexts, self._encode(list(contexts.values())), strict=True):
+            ids[index] = ids[index][len(before) :]
+        # Contexts are left out, since one may start in the middle of a word.
+        if self._coverage:
+            self._coverage.check(texts, ids)
+        return ids
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """Special pieces, and ids past the vocabulary, have no text."""
+        """Special tokens, and ids past the vocabulary, have no text."""
 
     @abstractmethod
-    def spelling(self, piece_id: int) -> str: ...
+    def spelling(self, token_id: int) -> str: ...
 
     @abstractmethod
+    def for_new_model(self) -> Self:
+        """Without the template, stops and sampling defaults, which belong to the model that it came with."""
+
     def files(self, context: int) -> dict[str, bytes]:
         """The tokenizer's files in a model folder, by name."""
+        files, config = self._files()
+        config = {
+            # Any other class would rebuild parts of the definition.
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            # The end token is the last resort, since trainers that mask padding would never teach it.
+            "pad_token": config.get("unk_token", config["eos_token"]),
+            "padding_side": "left",
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "model_max_length": context,
+            **config,
+        }
+        files = files | {"tokenizer_config.json": json.dumps(config, indent=2).encode()}
+        if generation := self.generation_config:
+            # transformers then looks nowhere else for the stops.
+            if set(listed(generation.get("eos_token_id"))) != self.stop_ids:
+                generation = generation | {"eos_token_id": sorted(self.stop_ids)}
+            files["generation_config.json"] = json.dumps(generation, indent=2).encode()
+        return files
 
     def last_boundary(self, text: str) -> int | None:
-        """A position near the end of `text` that no piece can span, whatever text follows."""
+        """A position near the end of `text` that no token can span, whatever text follows."""
         last = len(text) - CONTEXT_CHARS
         places = range(last, max(1, last - 64 * CONTEXT_CHARS), -1)
         unjoined = (
@@ -54,13 +94,34 @@ class Tokenizer(ABC):
         # A model's normalizer can still join the two characters.
         for cut in islice(unjoined, 64):
             before = text[max(0, cut - CONTEXT_CHARS) : cut]
-            ids = self.encode(before)
-            if self.encode(before + text[cut : cut + CONTEXT_CHARS])[: len(ids)] == ids:
+            ids, longer = self._encode([before, before + text[cut : cut + CONTEXT_CHARS]])
+            if np.array_equal(longer[: len(ids)], ids):
                 return cut
         return None
 
+    def _encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
+        return encode_or_refuse(self._ids, texts) if texts else []
+
+    @abstractmethod
+    def _ids(self, texts: list[str]) -> list[NDArray[np.int32]]:
+        """As the library gives them, whatever it loses."""
+
+    @cached_property
+    @abstractmethod
+    def _coverage(self) -> Coverage | None:
+        """None if no text can be lost."""
+
+    @abstractmethod
+    def _files(self) -> tuple[dict[str, bytes], dict[str, Any]]:
+        """Those that hold the vocabulary, and this tokenizer's own keys of tokenizer_config.json."""
+
     @cached_property
     def _joined_pairs(self) -> set[str]:
-        # Decoded too, since a byte-level piece spells text beyond ASCII in an alphabet of its own.
-        pieces = [text for i in range(self.vocab_size) for text in (self.spelling(i), self.decode([i]))]
-        return {piece[start : start + 2] for piece in pieces for start in range(len(piece) - 1)}
+        # Decoded too, since a byte-level token spells text beyond ASCII in an alphabet of its own.
+        tokens = [text for i in range(self.vocab_size) for text in (self.spelling(i), self.decode([i]))]
+        return {token[start : start + 2] for token in tokens for start in range(len(token) - 1)}
+
+
+def listed(ids: int | list[int] | None) -> list[int]:
+    """transformers' configs give no id, one, or several."""
+    return [ids] if isinstance(ids, int) else ids or []

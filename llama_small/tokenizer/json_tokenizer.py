@@ -4,8 +4,8 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, Self
 
@@ -14,7 +14,9 @@ import tokenizers
 from numpy.typing import NDArray
 
 from llama_small.errors import UserError
+from llama_small.tokenizer.coverage import Coverage, JsonCoverage, encode_or_refuse
 from llama_small.tokenizer.interface import SPACE, Tokenizer
+from llama_small.tokenizer.lookup import lookup_for
 
 BYTE_LEVEL_SPACE = "\u0120"
 
@@ -22,34 +24,42 @@ BYTE_LEVEL_SPACE = "\u0120"
 @dataclass(eq=False)
 class JsonTokenizer(Tokenizer):
     definition: str
-    roles: dict[str, str]  # such as eos_token, and its piece
+    roles: dict[str, str]  # such as eos_token, and its token
     other_stops: tuple[int, ...] = ()
     chat_template: str | None = None
     sentence_piece: bytes | None = None  # the model that it was converted from, which llama.cpp needs
+    generation_config: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.vocab_size = max(self._plain.get_vocab().values()) + 1
-        self.eos_id = self._plain.token_to_id(self.roles["eos_token"])
-        self.bos_id = self._plain.token_to_id(self.roles.get("bos_token", self.roles["eos_token"]))
-        self.opening = [self.bos_id] * (self._plain.encode("a").ids[0] == self.bos_id)
+        vocabulary = self._plain.get_vocab()
+        self.vocab_size = max(vocabulary.values()) + 1
+        self.eos_id = vocabulary[self.roles["eos_token"]]
         self.stop_ids = frozenset([self.eos_id, *self.other_stops])
-        self.fingerprint = hashlib.sha256(
-            f"{self.bos_id} {self.eos_id} {self.definition}".encode()
-        ).hexdigest()
-
-    def encode_batch(self, texts: list[str]) -> list[NDArray[np.int32]]:
-        encodings = self._plain.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        bos = self.roles.get("bos_token", self.roles["eos_token"])
+        self.opening = self._find_opening()
+        if self.opening:
+            self.bos_id = self.opening[0]
+        elif any(name in (self.chat_template or "") for name in ("bos_token", bos)):
+            self.bos_id = vocabulary[bos]
+        else:  # A start token that nothing adds has never been trained on.
+            self.bos_id = self.eos_id
+        identity = f"{vocabulary[bos]} {self.eos_id} {self.definition}"
+        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+        self._lookup = lookup_for(self._plain, vocabulary)
 
     def encode_marked(self, texts: list[str]) -> list[list[int]]:
-        """For a template's output, where "<s>" stands for its piece."""
-        return [encoding.ids for encoding in self._marked.encode_batch_fast(texts, add_special_tokens=False)]
+        """For a template's output, where "<s>" stands for its token. Pass what is kept to `check_marked`."""
+        return [ids.tolist() for ids in encode_or_refuse(partial(_library_ids, self._marked), texts)]
+
+    def check_marked(self, texts: Sequence[str], ids: Sequence[list[int]]) -> None:
+        """Raises an `UnencodableError` if a text's ids lose some of it."""
+        self._marked_coverage.check(texts, ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         text = str(self._plain.decode(list(ids)))
         if "\ufffd" not in text or None in self._byte_ids:
             return text
-        # The library gives up on a whole run of byte pieces if one is stray, so we replace those first.
+        # The library gives up on a whole run of byte tokens if one is stray, so we replace those first.
         mended: list[int] = []
         for is_bytes, run in groupby(ids, self._byte_ids.__contains__):
             if is_bytes:
@@ -59,42 +69,80 @@ class JsonTokenizer(Tokenizer):
                 mended += run
         return str(self._plain.decode(mended))
 
-    def spelling(self, piece_id: int) -> str:
-        return str(self._plain.id_to_token(piece_id) or "").replace(BYTE_LEVEL_SPACE, SPACE)
+    def spelling(self, token_id: int) -> str:
+        return str(self._plain.id_to_token(token_id) or "").replace(BYTE_LEVEL_SPACE, SPACE)
 
     @property
     def markers(self) -> list[str]:
-        """The special pieces."""
+        """The special tokens."""
         return [token.content for token in self._plain.get_added_tokens_decoder().values() if token.special]
 
-    def with_template(self, chat_template: str | None) -> Self:
-        return dataclasses.replace(self, chat_template=chat_template)
+    def for_new_model(self) -> Self:
+        return dataclasses.replace(self, other_stops=(), chat_template=None, generation_config={})
 
-    def with_tokens(self, pieces: Sequence[str]) -> Self:
+    def with_template(self, chat_template: str | None) -> Self:
+        definition = self.definition
+        added = self._plain.get_added_tokens_decoder().values()
+        has_normalized_markers = any(token.special and token.normalized for token in added)
+        if chat_template and has_normalized_markers and self._plain.normalizer is not None:
+            # The normalizer can put a space before such a marker, which then isn't found right after a word.
+            parsed = json.loads(definition)
+            for token in parsed["added_tokens"]:
+                token["normalized"] &= not token["special"]
+            definition = json.dumps(parsed, ensure_ascii=False)
+        return dataclasses.replace(self, definition=definition, chat_template=chat_template)
+
+    def with_tokens(self, tokens: Sequence[str]) -> Self:
         """They are never split, wherever they occur, and they show in generated text."""
-        if special := [piece for piece in pieces if piece in self.markers]:
+        if special := [token for token in tokens if token in self.markers]:
             raise UserError(
-                f"--add-tokens: {special[0]} is already one of the model's special pieces. Drop it."
+                f"--add-tokens: {special[0]} is already one of the model's special tokens. Drop it."
             )
         extended = self._open()
-        extended.add_tokens([tokenizers.AddedToken(piece, normalized=False) for piece in pieces])
+        extended.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in tokens])
         return dataclasses.replace(self, definition=extended.to_str())
 
-    def files(self, context: int) -> dict[str, bytes]:
-        config = {
-            # Any other class would rebuild parts of the definition.
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            **self.roles,
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "model_max_length": context,
-            **({"chat_template": self.chat_template} if self.chat_template else {}),
-        }
-        return {
-            "tokenizer.json": self.definition.encode(),
-            "tokenizer_config.json": json.dumps(config, indent=2).encode(),
-            **({"tokenizer.model": self.sentence_piece} if self.sentence_piece else {}),
-        }
+    def _ids(self, texts: list[str]) -> list[NDArray[np.int32]]:
+        looked_up = self._lookup.encode(texts) if self._lookup else None
+        return looked_up or _library_ids(self._plain, texts)
+
+    def _find_opening(self) -> list[int]:
+        """What the post-processor puts before a text. A marker is the one text that is sure to encode."""
+        self._plain.encode_special_tokens = False
+        encoding = self._plain.encode(self.roles["eos_token"])
+        self._plain.encode_special_tokens = True
+        return list(encoding.ids[: encoding.special_tokens_mask.index(0)])
+
+    def _files(self) -> tuple[dict[str, bytes], dict[str, Any]]:
+        files = {"tokenizer.json": self.definition.encode()}
+        config: dict[str, Any] = dict(self.roles)
+        if self.sentence_piece:
+            files["tokenizer.model"] = self.sentence_piece
+            # llama.cpp's converter reads tokenizer.model, and looks here for the tokens that it lacks.
+            added = sorted(self._plain.get_added_tokens_decoder().items())
+            config["added_tokens_decoder"] = {
+                index: dict(sorted(token.__getstate__().items())) for index, token in added
+            }
+        if self.chat_template:
+            config["chat_template"] = self.chat_template
+        elif self._lookup:
+            config["split_special_tokens"] = True
+        return files, config
+
+    @cached_property
+    def _coverage(self) -> Coverage:
+        return JsonCoverage(self._plain, self._unknown_id)
+
+    @cached_property
+    def _marked_coverage(self) -> Coverage:
+        return JsonCoverage(self._marked, self._unknown_id)
+
+    @cached_property
+    def _unknown_id(self) -> int | None:
+        model = self._plain.model
+        if isinstance(model, tokenizers.models.Unigram):  # It has no attribute for this.
+            return json.loads(self.definition)["model"].get("unk_id")
+        return model.token_to_id(model.unk_token) if model.unk_token else None
 
     @cached_property
     def _plain(self) -> Any:
@@ -115,3 +163,8 @@ class JsonTokenizer(Tokenizer):
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
+
+
+def _library_ids(tokenizer: Any, texts: list[str]) -> list[NDArray[np.int32]]:
+    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+    return [np.array(encoding.ids, np.int32) for encoding in encodings]

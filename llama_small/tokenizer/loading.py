@@ -48,11 +48,13 @@ def as_json(tokenizer: Tokenizer) -> JsonTokenizer:
     """The same tokenizer in the form that can take a template and added tokens."""
     if isinstance(tokenizer, JsonTokenizer):
         return tokenizer
-    files = tokenizer.files(context=0)
-    roles = {
-        role: piece for role, piece in json.loads(files["tokenizer_config.json"]).items() if role in ROLES
-    }
-    return JsonTokenizer(files["tokenizer.json"].decode(), roles, sentence_piece=files["tokenizer.model"])
+    assert isinstance(tokenizer, SentencePiece)
+    return JsonTokenizer(
+        tokenizer.definition,
+        tokenizer.roles,
+        sentence_piece=tokenizer.model,
+        generation_config=tokenizer.generation_config,
+    )
 
 
 def _from_json(path: Path, config: dict[str, Any]) -> JsonTokenizer:

@@ -14,7 +14,6 @@ from llama_small.tokenizer.bpe_training import train_tokenizer
 from llama_small.tokenizer.interface import SPACE
 from llama_small.tokenizer.loading import load_tokenizer
 from llama_small.tokenizer.sentence_piece import SentencePiece
-from llama_small.tokenizer.transformers_files import tokenizer_files
 from tests.support import make_documents
 
 CODE = Path(io.__file__).read_text() + "def f(x):\n        return x\n" * 50 + "漢字仮名" * 200
@@ -70,7 +69,7 @@ def exported(tokenizers, tmp_path_factory):
     opened = {}
     for kind, tokenizer in tokenizers.items():
         folder = tmp_path_factory.mktemp("exported")
-        for name, content in tokenizer_files(tokenizer, 10**6).items():
+        for name, content in tokenizer.files(10**6).items():
             (folder / name).write_bytes(content)
         opened[kind] = AutoTokenizer.from_pretrained(folder)
     return opened

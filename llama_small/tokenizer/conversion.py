@@ -1,8 +1,6 @@
-"""The tokenizer files of a model folder, with which transformers gives SentencePiece's ids."""
+"""A SentencePiece model as a tokenizer.json that gives the same ids."""
 
-import json
 import re
-from functools import lru_cache
 from typing import Any
 
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
@@ -10,18 +8,12 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from tokenizers import Tokenizer as FastTokenizer
 
 from llama_small.tokenizer.interface import SPACE
-from llama_small.tokenizer.sentence_piece import SentencePiece
 
-NEVER_MATCHED = -1e4  # a unigram score that keeps a literal "<s>" from matching its piece
+NEVER_MATCHED = -1e4  # a unigram score that keeps a literal "<s>" from matching its token
 PieceType = ModelProto.SentencePiece.Type
 
 
-@lru_cache(maxsize=1)
-def tokenizer_files(tokenizer: SentencePiece, context: int) -> dict[str, bytes]:
-    """File names and their content."""
-    proto = ModelProto.FromString(tokenizer.model)
-    bos, eos = tokenizer.spelling(tokenizer.bos_id), tokenizer.spelling(tokenizer.eos_id)
-
+def definition_of(proto: Any, bos_id: int) -> str:
     # SentencePiece matches a user's own symbols whole, before any merge.
     symbols = sorted((p.piece for p in proto.pieces if p.type == PieceType.USER_DEFINED), key=len)
     fast = FastTokenizer(_model(proto, whole_words=bool(symbols)))
@@ -29,30 +21,24 @@ def tokenizer_files(tokenizer: SentencePiece, context: int) -> dict[str, bytes]:
         longest_first = "|".join(map(re.escape, reversed(symbols)))
         fast.pre_tokenizer = pre_tokenizers.Split(Regex(longest_first), "isolated")
     fast.normalizer = _normalizer(proto.normalizer_spec)
-    fast.decoder = _decoder(proto.normalizer_spec)
-    fast.post_processor = processors.TemplateProcessing(
-        single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, tokenizer.bos_id)]
-    )
+    fast.decoder = space_decoder(proto.normalizer_spec.add_dummy_prefix)
+    fast.post_processor = opening_with(proto.pieces[bos_id].piece, bos_id)
     special = [p.piece for p in proto.pieces if p.type in (PieceType.CONTROL, PieceType.UNKNOWN)]
-    fast.add_special_tokens([AddedToken(piece, normalized=False) for piece in special])
+    fast.add_special_tokens([AddedToken(token, normalized=False) for token in special])
+    return str(fast.to_str())
 
-    config = {
-        # LlamaTokenizer would rebuild the normalizer, and then drop a leading space.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": bos,
-        "eos_token": eos,
-        "unk_token": proto.trainer_spec.unk_piece,
-        "add_bos_token": True,
-        "split_special_tokens": True,
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "model_max_length": context,
-    }
-    return {
-        "tokenizer.model": tokenizer.model,
-        "tokenizer.json": fast.to_str().encode(),
-        "tokenizer_config.json": json.dumps(config, indent=2).encode(),
-    }
+
+def opening_with(bos: str, bos_id: int) -> Any:
+    return processors.TemplateProcessing(
+        single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, bos_id)]
+    )
+
+
+def space_decoder(has_prefix_space: bool) -> Any:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if has_prefix_space:
+        steps.append(decoders.Strip(" ", left=1))
+    return decoders.Sequence(steps)
 
 
 def _model(proto: Any, whole_words: bool) -> Any:
@@ -68,7 +54,7 @@ def _model(proto: Any, whole_words: bool) -> Any:
         for cut in range(1, len(piece))
         if piece[:cut] in scores and piece[cut:] in scores
     ]
-    # SentencePiece merges the leftmost of equal pairs, which grows the longest left piece.
+    # SentencePiece merges the leftmost of equal pairs, which grows the longest left token.
     merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
     return models.BPE(
         ids,
@@ -89,10 +75,3 @@ def _normalizer(spec: Any) -> Any:
     if spec.add_dummy_prefix:
         steps.append(normalizers.Prepend(SPACE))
     return normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
-
-
-def _decoder(spec: Any) -> Any:
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if spec.add_dummy_prefix:
-        steps.append(decoders.Strip(" ", left=1))
-    return decoders.Sequence(steps)

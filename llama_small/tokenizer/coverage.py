@@ -1,0 +1,154 @@
+"""Refusing text that a tokenizer would drop or turn into <unk>, which a model would predict for free.
+
+A tokenizer may rewrite a character, as NFKC and lower case do, and may remove whitespace between words.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from llama_small.console import say
+from llama_small.errors import UserError
+
+SHOWN_CHARS = 20
+Ids = list[NDArray[np.int32]]
+
+
+class UnencodableError(UserError):
+    def __init__(self, text: str, start: int, end: int) -> None:
+        lost = text[start:end].strip() or text[start:end]
+        code_point = f" (U+{ord(lost):04X})" if len(lost) == 1 else ""
+        around = text[max(0, start - SHOWN_CHARS) : start + SHOWN_CHARS]
+        super().__init__(
+            f"the tokenizer can't encode {lost[:SHOWN_CHARS]!r}{code_point}, in {around!r}. Take it out of "
+            "the text, or use a tokenizer that has it; `finetune --add-tokens` adds it to a model's."
+        )
+
+
+def encode_or_refuse(encode: Callable[[list[str]], Ids], texts: list[str]) -> Ids:
+    """A library fails on half of a surrogate pair, and on a word that a vocabulary without <unk> lacks."""
+    try:
+        return encode(texts)
+    except Exception:  # It raises nothing narrower, and doesn't say for which word.
+        holders = {word: text for text in texts for word in text.split()}
+        for word, text in holders.items():
+            try:
+                encode([word])
+            except Exception:
+                start = text.index(word)
+                raise UnencodableError(text, start, start + len(word)) from None
+        raise
+
+
+class Coverage(ABC):
+    """Each distinct character is judged once. Only a text with a doubtful one or with <unk> is searched."""
+
+    def __init__(self, unknown_id: int | None) -> None:
+        self._unknown_id = unknown_id
+        self._safe: set[str] = set()
+        self._doubtful: set[str] = set()
+        self._has_told = False
+
+    def check(self, texts: Sequence[str], ids: Sequence[ArrayLike]) -> None:
+        doubtful = self._doubtful_in("".join(texts))
+        if not doubtful and not self._has_unknown(ids):
+            return
+        for text, text_ids in zip(texts, ids, strict=True):
+            may_lose = not doubtful.isdisjoint(text) or self._has_unknown([text_ids])
+            if may_lose and (lost := self._first_loss(text)):
+                raise UnencodableError(text, *lost)
+
+    def _has_unknown(self, ids: Sequence[ArrayLike]) -> bool:
+        return self._unknown_id is not None and bool(ids) and self._unknown_id in np.concatenate(ids)
+
+    def _doubtful_in(self, text: str) -> set[str]:
+        # Deleting bytes is many times faster than collecting characters.
+        safe_ascii = bytes(byte for byte in range(128) if chr(byte) in self._safe)
+        characters = set(text.encode().translate(None, safe_ascii).decode()) - self._safe
+        for character in sorted(characters - self._doubtful):
+            if self._may_drop(character):
+                self._doubtful.add(character)
+            else:
+                self._safe.add(character)
+                self._tell_if_rewritten(character)
+        return characters & self._doubtful
+
+    def _tell_if_rewritten(self, character: str) -> None:
+        if not (self._has_told or character.isspace() or character in self._normalize(character)):
+            self._has_told = True
+            say(
+                f"The tokenizer rewrites characters such as {character!r}, so its bits per byte can't be "
+                "compared with a lossless one's"
+            )
+
+    def _may_drop(self, character: str) -> bool:
+        return not character.isspace() and self._normalize(f"a{character}a") == self._normalize("aa")
+
+    @abstractmethod
+    def _normalize(self, text: str) -> str: ...
+
+    @abstractmethod
+    def _first_loss(self, text: str) -> tuple[int, int] | None:
+        """Where it starts and ends."""
+
+
+class SentencePieceCoverage(Coverage):
+    def __init__(self, processor: Any) -> None:
+        super().__init__(processor.unk_id())
+        self._processor = processor
+
+    def _normalize(self, text: str) -> str:
+        return str(self._processor.normalize(text))
+
+    def _first_loss(self, text: str) -> tuple[int, int] | None:
+        lost = {c for c in set(text) if c in self._doubtful or self._unknown_id in self._processor.encode(c)}
+        start = min(map(text.index, lost), default=0)
+        # If each character has a token, then a word has none.
+        return (start, start + 1) if lost else (0, len(text))
+
+
+class JsonCoverage(Coverage):
+    def __init__(self, tokenizer: Any, unknown_id: int | None) -> None:
+        super().__init__(unknown_id)
+        self._tokenizer = tokenizer
+        self._added_ids = set(tokenizer.get_added_tokens_decoder())
+        # BPE without an unknown token passes over what its vocabulary lacks. Other models raise an error.
+        self._skips_unknown = getattr(tokenizer.model, "unk_token", "") is None
+
+    def _normalize(self, text: str) -> str:
+        normalizer = self._tokenizer.normalizer
+        return text if normalizer is None else str(normalizer.normalize_str(text))
+
+    def _may_drop(self, character: str) -> bool:
+        is_split_off = not character.isspace() and not self._symbols(character)
+        return super()._may_drop(character) or is_split_off or self._is_skipped(character)
+
+    def _is_skipped(self, character: str) -> bool:
+        return self._skips_unknown and not all(map(self._tokenizer.model.tokenize, self._symbols(character)))
+
+    def _symbols(self, character: str) -> str:
+        """What the vocabulary is asked for."""
+        text = self._normalize(character)
+        if (splitter := self._tokenizer.pre_tokenizer) is None:
+            return text
+        return "".join(word for word, _ in splitter.pre_tokenize_str(text))
+
+    def _first_loss(self, text: str) -> tuple[int, int] | None:
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        in_token, in_added_token = np.zeros((2, len(text)), bool)
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            is_unknown = token_id == self._unknown_id
+            if is_unknown and text[start:end].strip() != self._tokenizer.id_to_token(token_id):
+                return start, end
+            in_token[start:end] = True
+            in_added_token[start:end] = token_id in self._added_ids
+        # A doubtful character can be kept in company, as the l of Cl is. Skipping shifts a word's offsets.
+        is_kept = {
+            character: in_added_token if self._is_skipped(character) else in_token
+            for character in self._doubtful.intersection(text)
+        }
+        lost = (place for place, c in enumerate(text) if c in is_kept and not is_kept[c][place])
+        return next(((place, place + 1) for place in lost), None)
