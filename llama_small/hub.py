@@ -10,6 +10,7 @@ from llama_small.file_names import (
     ADAPTER_FILE,
     BEST,
     CONFIG_FILE,
+    FINAL,
     WEIGHTS_FILE,
     WEIGHTS_INDEX,
     checkpoints_of,
@@ -21,9 +22,11 @@ TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "generation_config.json",
 )
+WHAT_TO_GIVE = "Give a run folder that has saved one, a model folder, or a Hub name (owner/model)."
 
 
 def model_folder(name: str) -> Path:
@@ -31,15 +34,14 @@ def model_folder(name: str) -> Path:
     if is_hub_name(name):
         return _cached(name, _has_model) or _download_model(name)
     path = Path(name).expanduser()
-    for folder in [path, path / BEST, *checkpoints_of(path)]:
+    if not path.exists():
+        raise UserError(f"no model in {name}: no such folder exists. {WHAT_TO_GIVE}")
+    for folder in _candidates(path):
         if any((folder / file).is_file() for file in (WEIGHTS_FILE, WEIGHTS_INDEX, ADAPTER_FILE)):
             return folder
     if any(file.suffix in (".bin", ".pth", ".pt") for file in [path, *path.glob("*")]):
         raise _no_safetensors(name)
-    raise UserError(
-        f"no model in {name}. Give a run folder that has saved one, a model folder, or a Hub name "
-        "(owner/model)."
-    )
+    raise UserError(f"no model in {name}. {WHAT_TO_GIVE}")
 
 
 def tokenizer_path(name: str) -> Path:
@@ -47,7 +49,11 @@ def tokenizer_path(name: str) -> Path:
     if is_hub_name(name):
         return _cached(name, _has_tokenizer) or _download(name, TOKENIZER_FILES)
     path = Path(name).expanduser()
-    return path / BEST if (path / BEST).is_dir() else path
+    if not path.exists():
+        raise UserError(
+            f"no tokenizer at {name}: no such file or folder exists. Give one, or chars, bytes or a Hub name."
+        )
+    return next(filter(_has_tokenizer, _candidates(path)), path)
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -59,6 +65,10 @@ def weight_files(folder: Path) -> list[str]:
     if not all(PurePath(name).name == name and name.endswith(".safetensors") for name in names):
         raise UserError(f"{folder / WEIGHTS_INDEX} names files that are not safetensors in its own folder.")
     return names
+
+
+def _candidates(path: Path) -> list[Path]:
+    return [path, path / BEST, path / FINAL, *checkpoints_of(path)]
 
 
 def _download_model(name: str) -> Path:
@@ -91,9 +101,22 @@ def _download(name: str, files: Sequence[str]) -> Path:
         return Path(snapshot_download(repository, revision=revision or None, allow_patterns=list(files)))
     except Exception as error:  # The client, and the HTTP library under it, have errors of their own.
         raise UserError(
-            f"{name} is not a folder here, and the Hub didn't give it ({str(error).splitlines()[0]}). "
-            "Check the name and the network; a gated model needs `hf auth login`."
+            f"{name}: no such folder exists here, and the Hub didn't give it: {_why_not(error)}"
         ) from None
+
+
+def _why_not(error: Exception) -> str:
+    from huggingface_hub import errors
+
+    match error:
+        case errors.GatedRepoError():
+            return "it is gated. Ask for access on its page, and log in with `hf auth login`."
+        case errors.RevisionNotFoundError():
+            return "it has no such revision. Check what follows the @."
+        case errors.RepositoryNotFoundError():
+            return "it has no model of that name. Check the spelling; a private one needs `hf auth login`."
+    reason = " ".join(str(error).split()).rstrip(".")
+    return f"{reason}. Check the spelling and the network."
 
 
 def _has_model(folder: Path) -> bool:

@@ -13,32 +13,20 @@ NEVER_MATCHED = -1e4  # a unigram score that keeps a literal "<s>" from matching
 PieceType = ModelProto.SentencePiece.Type
 
 
-def definition_of(proto: Any, bos_id: int) -> str:
-    # SentencePiece matches a user's own symbols whole, before any merge.
-    symbols = sorted((p.piece for p in proto.pieces if p.type == PieceType.USER_DEFINED), key=len)
-    fast = FastTokenizer(_model(proto, whole_words=bool(symbols)))
-    if symbols:
-        longest_first = "|".join(map(re.escape, reversed(symbols)))
+def definition_of(proto: Any, bos_id: int, user_symbols: list[str]) -> str:
+    fast = FastTokenizer(_model(proto, whole_words=bool(user_symbols)))
+    if user_symbols:
+        longest_first = "|".join(map(re.escape, sorted(user_symbols, key=len)[::-1]))
         fast.pre_tokenizer = pre_tokenizers.Split(Regex(longest_first), "isolated")
     fast.normalizer = _normalizer(proto.normalizer_spec)
-    fast.decoder = space_decoder(proto.normalizer_spec.add_dummy_prefix)
-    fast.post_processor = opening_with(proto.pieces[bos_id].piece, bos_id)
+    fast.decoder = _decoder(proto.normalizer_spec)
+    bos = proto.pieces[bos_id].piece
+    fast.post_processor = processors.TemplateProcessing(
+        single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, bos_id)]
+    )
     special = [p.piece for p in proto.pieces if p.type in (PieceType.CONTROL, PieceType.UNKNOWN)]
     fast.add_special_tokens([AddedToken(token, normalized=False) for token in special])
     return str(fast.to_str())
-
-
-def opening_with(bos: str, bos_id: int) -> Any:
-    return processors.TemplateProcessing(
-        single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, bos_id)]
-    )
-
-
-def space_decoder(has_prefix_space: bool) -> Any:
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if has_prefix_space:
-        steps.append(decoders.Strip(" ", left=1))
-    return decoders.Sequence(steps)
 
 
 def _model(proto: Any, whole_words: bool) -> Any:
@@ -75,3 +63,10 @@ def _normalizer(spec: Any) -> Any:
     if spec.add_dummy_prefix:
         steps.append(normalizers.Prepend(SPACE))
     return normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
+
+
+def _decoder(spec: Any) -> Any:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if spec.add_dummy_prefix:
+        steps.append(decoders.Strip(" ", left=1))
+    return decoders.Sequence(steps)

@@ -5,16 +5,16 @@ A tokenizer may rewrite a character, as NFKC and lower case do, and may remove w
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from llama_small.console import say
 from llama_small.errors import UserError
 
 SHOWN_CHARS = 20
-Ids = list[NDArray[np.int32]]
+Ids = TypeVar("Ids")
 
 
 class UnencodableError(UserError):
@@ -44,7 +44,7 @@ def encode_or_refuse(encode: Callable[[list[str]], Ids], texts: list[str]) -> Id
 
 
 class Coverage(ABC):
-    """Each distinct character is judged once. Only a text with a doubtful one or with <unk> is searched."""
+    """Judges each distinct character once, and searches texts only for a doubtful one or an <unk>."""
 
     def __init__(self, unknown_id: int | None) -> None:
         self._unknown_id = unknown_id
@@ -52,17 +52,15 @@ class Coverage(ABC):
         self._doubtful: set[str] = set()
         self._has_told = False
 
-    def check(self, texts: Sequence[str], ids: Sequence[ArrayLike]) -> None:
+    def check(self, texts: Sequence[str], ids: NDArray[np.int32]) -> None:
+        """`ids` are those of all the texts."""
         doubtful = self._doubtful_in("".join(texts))
-        if not doubtful and not self._has_unknown(ids):
+        has_unknown = self._unknown_id is not None and self._unknown_id in ids
+        if not doubtful and not has_unknown:
             return
-        for text, text_ids in zip(texts, ids, strict=True):
-            may_lose = not doubtful.isdisjoint(text) or self._has_unknown([text_ids])
-            if may_lose and (lost := self._first_loss(text)):
+        for text in texts:
+            if (has_unknown or not doubtful.isdisjoint(text)) and (lost := self._first_loss(text)):
                 raise UnencodableError(text, *lost)
-
-    def _has_unknown(self, ids: Sequence[ArrayLike]) -> bool:
-        return self._unknown_id is not None and bool(ids) and self._unknown_id in np.concatenate(ids)
 
     def _doubtful_in(self, text: str) -> set[str]:
         # Deleting bytes is many times faster than collecting characters.
@@ -104,10 +102,15 @@ class SentencePieceCoverage(Coverage):
         return str(self._processor.normalize(text))
 
     def _first_loss(self, text: str) -> tuple[int, int] | None:
-        lost = {c for c in set(text) if c in self._doubtful or self._unknown_id in self._processor.encode(c)}
-        start = min(map(text.index, lost), default=0)
-        # If each character has a token, then a word has none.
-        return (start, start + 1) if lost else (0, len(text))
+        lost = self._doubtful.intersection(text)
+        if self._has_unknown(text):
+            lost.update(filter(self._has_unknown, set(text)))
+            if not lost:  # Its tokens are words.
+                return 0, len(text)
+        return min(((place, place + 1) for place in map(text.index, lost)), default=None)
+
+    def _has_unknown(self, text: str) -> bool:
+        return self._unknown_id in self._processor.encode(text)
 
 
 class JsonCoverage(Coverage):

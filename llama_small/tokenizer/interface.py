@@ -2,10 +2,10 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import cached_property
-from itertools import islice
-from typing import Any, Self
+from itertools import chain, islice, pairwise
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,28 @@ SPACE = "\u2581"  # how a token spells a space
 # The text before a cut is encoded again with what follows, so that this gets no leading space.
 CONTEXT_CHARS = 128
 UNJOINED_CONTEXT = "\0"  # No token joins a NUL to what follows.
+
+
+class Joined(NamedTuple):
+    """The ids of several texts in one array. An array for each would cost short texts more than encoding."""
+
+    ids: NDArray[np.int32]
+    lengths: NDArray[np.int64]
+
+    @classmethod
+    def of_lists(cls, lists: Sequence[list[int]]) -> Self:
+        return cls(np.fromiter(chain.from_iterable(lists), np.int32), lengths_of(lists))
+
+    @classmethod
+    def of_arrays(cls, arrays: Sequence[NDArray[np.int32]]) -> Self:
+        return cls(np.concatenate(arrays), lengths_of(arrays))
+
+    def split(self) -> list[NDArray[np.int32]]:
+        return [self.ids[start:end] for start, end in pairwise([0, *self.lengths.cumsum().tolist()])]
+
+
+def lengths_of(items: Sequence[Sized]) -> NDArray[np.int64]:
+    return np.fromiter(map(len, items), np.int64, len(items))
 
 
 class Tokenizer(ABC):
@@ -29,24 +51,32 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         """Ids of `text`, without start and end tokens. A literal "<s>" stays text."""
-        return list(self.encode_batch([text])[0].tolist())
+        return list(self.encode_joined({}, [text]).ids.tolist())
 
     def encode_batch(self, texts: list[str]) -> list[NDArray[np.int32]]:
-        """Like `encode`, on all cores. Text that would be lost raises an `UnencodableError`."""
-        return self.encode_after({}, texts)
+        """Like `encode`, on all cores."""
+        return self.encode_joined({}, texts).split()
 
     def encode_after(self, contexts: dict[int, str], texts: list[str]) -> list[NDArray[np.int32]]:
-        """Like `encode_batch`, but the text at each index of `contexts` goes on from that context."""
+        return self.encode_joined(contexts, texts).split()
+
+    def encode_joined(self, contexts: dict[int, str], texts: list[str]) -> Joined:
+        """The text at each index of `contexts` goes on from that context, whose own ids are left out.
+
+        Text that would be lost raises an `UnencodableError`. A context doesn't, as it may start mid-word.
+        """
         wholes = texts.copy()
         for index, context in contexts.items():
             wholes[index] = context + texts[index]
-        ids = self._encode(wholes)
-        for index, before in zip(contexts, self._encode(list(contexts.values())), strict=True):
-            ids[index] = ids[index][len(before) :]
-        # Contexts are left out, since one may start in the middle of a word.
+        joined = self._encode(wholes)
+        if contexts:
+            parts = joined.split()
+            for index, length in zip(contexts, self._encode(list(contexts.values())).lengths, strict=True):
+                parts[index] = parts[index][length:]
+            joined = Joined.of_arrays(parts)
         if self._coverage:
-            self._coverage.check(texts, ids)
-        return ids
+            self._coverage.check(texts, joined.ids)
+        return joined
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
@@ -94,16 +124,16 @@ class Tokenizer(ABC):
         # A model's normalizer can still join the two characters.
         for cut in islice(unjoined, 64):
             before = text[max(0, cut - CONTEXT_CHARS) : cut]
-            ids, longer = self._encode([before, before + text[cut : cut + CONTEXT_CHARS]])
+            ids, longer = self._encode([before, before + text[cut : cut + CONTEXT_CHARS]]).split()
             if np.array_equal(longer[: len(ids)], ids):
                 return cut
         return None
 
-    def _encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
-        return encode_or_refuse(self._ids, texts) if texts else []
+    def _encode(self, texts: list[str]) -> Joined:
+        return encode_or_refuse(self._ids, texts) if texts else Joined.of_lists([])
 
     @abstractmethod
-    def _ids(self, texts: list[str]) -> list[NDArray[np.int32]]:
+    def _ids(self, texts: list[str]) -> Joined:
         """As the library gives them, whatever it loses."""
 
     @cached_property

@@ -11,11 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 
 from llama_small.errors import UserError
 from llama_small.tokenizer.coverage import Coverage, JsonCoverage, encode_or_refuse
-from llama_small.tokenizer.interface import SPACE, Tokenizer
+from llama_small.tokenizer.interface import SPACE, Joined, Tokenizer
 from llama_small.tokenizer.lookup import lookup_for
 
 BYTE_LEVEL_SPACE = "\u0120"
@@ -49,11 +48,12 @@ class JsonTokenizer(Tokenizer):
 
     def encode_marked(self, texts: list[str]) -> list[list[int]]:
         """For a template's output, where "<s>" stands for its token. Pass what is kept to `check_marked`."""
-        return [ids.tolist() for ids in encode_or_refuse(partial(_library_ids, self._marked), texts)]
+        encode = partial(self._marked.encode_batch_fast, add_special_tokens=False)
+        return [encoding.ids for encoding in encode_or_refuse(encode, texts)]
 
     def check_marked(self, texts: Sequence[str], ids: Sequence[list[int]]) -> None:
         """Raises an `UnencodableError` if a text's ids lose some of it."""
-        self._marked_coverage.check(texts, ids)
+        self._marked_coverage.check(texts, Joined.of_lists(ids).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         text = str(self._plain.decode(list(ids)))
@@ -71,6 +71,9 @@ class JsonTokenizer(Tokenizer):
 
     def spelling(self, token_id: int) -> str:
         return str(self._plain.id_to_token(token_id) or "").replace(BYTE_LEVEL_SPACE, SPACE)
+
+    def id_of(self, token: str) -> int | None:
+        return self._plain.token_to_id(token)
 
     @property
     def markers(self) -> list[str]:
@@ -102,9 +105,11 @@ class JsonTokenizer(Tokenizer):
         extended.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in tokens])
         return dataclasses.replace(self, definition=extended.to_str())
 
-    def _ids(self, texts: list[str]) -> list[NDArray[np.int32]]:
-        looked_up = self._lookup.encode(texts) if self._lookup else None
-        return looked_up or _library_ids(self._plain, texts)
+    def _ids(self, texts: list[str]) -> Joined:
+        if self._lookup and (joined := self._lookup.encode(texts)):
+            return joined
+        encodings = self._plain.encode_batch_fast(texts, add_special_tokens=False)
+        return Joined.of_arrays([np.array(encoding.ids, np.int32) for encoding in encodings])
 
     def _find_opening(self) -> list[int]:
         """What the post-processor puts before a text. A marker is the one text that is sure to encode."""
@@ -163,8 +168,3 @@ class JsonTokenizer(Tokenizer):
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
-
-
-def _library_ids(tokenizer: Any, texts: list[str]) -> list[NDArray[np.int32]]:
-    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-    return [np.array(encoding.ids, np.int32) for encoding in encodings]

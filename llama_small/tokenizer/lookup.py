@@ -2,12 +2,14 @@
 
 import sys
 from dataclasses import dataclass
-from itertools import accumulate, count, pairwise
+from itertools import count
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import models, pre_tokenizers
+
+from llama_small.tokenizer.interface import Joined, lengths_of
 
 MISSING = -1
 
@@ -26,16 +28,15 @@ class Lookup:
     table: NDArray[np.int32]  # the id of each code point, or of each byte
     is_bytes: bool
 
-    def encode(self, texts: list[str]) -> list[NDArray[np.int32]] | None:
+    def encode(self, texts: list[str]) -> Joined | None:
         """None if the table lacks something in them."""
         if self.is_bytes:
             encoded = [text.encode() for text in texts]
-            ids = self.table[np.frombuffer(b"".join(encoded), np.uint8)]
-            ends = accumulate(map(len, encoded), initial=0)
+            joined = Joined(self.table[np.frombuffer(b"".join(encoded), np.uint8)], lengths_of(encoded))
         else:
-            ids = self.table[np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")]
-            ends = accumulate(map(len, texts), initial=0)
-        return None if MISSING in ids else [ids[start:end] for start, end in pairwise(ends)]
+            code_points = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
+            joined = Joined(self.table[code_points], lengths_of(texts))
+        return None if MISSING in joined.ids else joined
 
 
 def lookup_for(tokenizer: Any, vocabulary: dict[str, int]) -> Lookup | None:

@@ -1,10 +1,9 @@
-import io
 from pathlib import Path
 
 import pytest
+import tokenizers as library
 from hypothesis import example, given
 from hypothesis import strategies as st
-from sentencepiece import SentencePieceTrainer
 from transformers import AutoTokenizer
 
 from llama_small.data.text import chunks
@@ -12,42 +11,9 @@ from llama_small.errors import UserError
 from llama_small.reading.formats.records import Section
 from llama_small.tokenizer.bpe_training import train_tokenizer
 from llama_small.tokenizer.interface import SPACE
-from llama_small.tokenizer.loading import load_tokenizer
-from llama_small.tokenizer.sentence_piece import SentencePiece
+from llama_small.tokenizer.loading import as_json, load_tokenizer
 from tests.support import make_documents
-
-CODE = Path(io.__file__).read_text() + "def f(x):\n        return x\n" * 50 + "漢字仮名" * 200
-FRAGMENTS = [
-    " ",
-    "  ",
-    "    ",
-    "\n",
-    "\t",
-    "\r\n",
-    "<s>",
-    "</s>",
-    "<unk>",
-    "<0x41>",
-    "🙂",
-    "The",
-    "é",
-    "<mask>",
-]
-texts = st.lists(
-    st.sampled_from(FRAGMENTS) | st.text(st.characters(codec="utf-8", exclude_characters=SPACE))
-).map("".join)
-
-
-def foreign_tokenizer(**options):
-    model = io.BytesIO()
-    SentencePieceTrainer.train(
-        sentence_iterator=iter([*make_documents(50), *CODE.splitlines()]),
-        model_writer=model,
-        vocab_size=500,
-        minloglevel=2,
-        **options,
-    )
-    return SentencePiece(model.getvalue())
+from tests.tokenizer.support import CODE, FRAGMENTS, foreign_tokenizer, texts, write_files
 
 
 @pytest.fixture(scope="module")
@@ -68,16 +34,34 @@ def tokenizers():
 def exported(tokenizers, tmp_path_factory):
     opened = {}
     for kind, tokenizer in tokenizers.items():
-        folder = tmp_path_factory.mktemp("exported")
-        for name, content in tokenizer.files(10**6).items():
-            (folder / name).write_bytes(content)
+        folder = write_files(tmp_path_factory.mktemp("exported"), tokenizer.files(10**6))
         opened[kind] = AutoTokenizer.from_pretrained(folder)
     return opened
+
+
+# From a few fragments each, so that many have no space, nothing but spaces, or only what the trainer skips.
+corpora = st.lists(st.sampled_from([*FRAGMENTS, SPACE, "abcd" * 1500]), min_size=1, max_size=4).flatmap(
+    lambda few: st.lists(st.lists(st.sampled_from(few), min_size=1).map("".join), min_size=1, max_size=3)
+)
 
 
 @given(text=texts)
 def test_our_tokenizer_is_lossless(tokenizers, text):
     assert tokenizers["ours"].decode(tokenizers["ours"].encode(text)) == text
+
+
+@given(corpus=corpora, vocab_size=st.sampled_from([300, 600]), text=texts)
+@example(corpus=["gattaca" * 3000], vocab_size=300, text="a cat")
+@example(corpus=["\r\n"], vocab_size=300, text=" a ")
+@example(corpus=["a\u2585"], vocab_size=300, text="a\u2585 ")
+def test_a_tokenizer_trained_on_any_corpus_is_lossless_in_both_forms(corpus, vocab_size, text):
+    ours = train_tokenizer(corpus, vocab_size)
+    exported = library.Tokenizer.from_str(ours.files(16)["tokenizer.json"].decode())
+    exported.encode_special_tokens = True
+    for one in [text, corpus[0][:500].replace(SPACE, " ")]:
+        ids = ours.encode(one)
+        assert exported.encode(one).ids == [1, *ids]
+        assert ours.decode(ids) == exported.decode(ids) == as_json(ours).decode(ids) == one
 
 
 @given(text=texts)
@@ -91,7 +75,7 @@ def test_transformers_gives_our_ids_and_text(tokenizers, exported, text):
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe with symbols", "across words"])
 def test_other_kinds_of_sentencepiece_model_export_too(tokenizers, exported, kind):
-    for text in ["  The <mask> of\n\ntwo  <s> 🙂🙂 ", *make_documents(20, seed=3)]:
+    for text in ["  The <mask> of\n\ntwo  <s> 漢字 ", *make_documents(20, seed=3)]:
         assert exported[kind](text).input_ids[1:] == tokenizers[kind].encode(text)
 
 
@@ -101,7 +85,7 @@ def test_other_kinds_of_sentencepiece_model_export_too(tokenizers, exported, kin
     [CODE * 4, " ".join(make_documents(60)), ("漢字仮名" * 70 + "仮") * 40],
     ids=["code", "prose", "no spaces"],
 )
-def test_a_long_document_in_pieces_gives_the_ids_of_the_whole(tokenizers, kind, text, monkeypatch):
+def test_a_long_document_in_spans_gives_the_ids_of_the_whole(tokenizers, kind, text, monkeypatch):
     if kind == "unigram" and " " not in text:
         pytest.skip("periodic text has equally likely segmentations, which rounding decides between")
     monkeypatch.setattr(chunks, "SECTION_CHARS", 1000)
@@ -123,7 +107,7 @@ def test_long_passages_are_trained_on():
     assert len(train_tokenizer(["zyzzyva " * 2000], 300).encode("zyzzyva")) == 1
 
 
-def test_a_script_with_more_characters_than_pieces_stays_lossless():
+def test_a_script_with_more_characters_than_tokens_stays_lossless():
     text = "".join(chr(0x4E00 + number * number % 1009) for number in range(5000))
     tokenizer = train_tokenizer([text[:2500], text[2500:]], 400)
     assert tokenizer.vocab_size == 400
