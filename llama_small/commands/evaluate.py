@@ -22,7 +22,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--predictions", metavar="PATH", help="with --task: a new file for the answers")
     parser.add_json()
     parser.add_settings("scoring", ScoringSettings)
-    parser.add_settings("data", DataSettings, only=READING_SETTINGS)
+    parser.add_settings("data", DataSettings, only=[*READING_SETTINGS, "cache_dir"])
     parser.add_settings(
         "execution", ExecutionSettings, only=["device", "precision", "compile", "micro_batch_size"]
     )
@@ -36,8 +36,23 @@ def main(arguments: Sequence[str]) -> None:
 
     model = load(name, device=flags.pop("device", "auto"), precision=flags.pop("precision", "auto"))
     scores = model.check_answers(task, *data, **flags) if task else vars(model.evaluate(*data, **flags))
-    lines = (f"{name.replace('_', ' '):<15}{_formatted(name, value)}" for name, value in scores.items())
-    print(json.dumps(scores) if as_json else "\n".join(lines))
+    if as_json:
+        print(json.dumps(scores))
+        return
+    # Without a task, it is the share of tokens that were the model's first guess, not of right answers.
+    labels = {} if task else {"accuracy": "token accuracy"}
+    if by_path := scores.pop("paths", None):
+        for path, path_scores in by_path.items():
+            print(f"{path}\n{_table(path_scores, labels)}\n")
+        print("all paths")
+    print(_table(scores, labels))
+
+
+def _table(scores: dict[str, Any], labels: dict[str, str]) -> str:
+    return "\n".join(
+        f"{labels.get(name, name.replace('_', ' ')):<16}{_formatted(name, value)}"
+        for name, value in scores.items()
+    )
 
 
 def _formatted(name: str, value: Any) -> str:

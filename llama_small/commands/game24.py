@@ -28,7 +28,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_json()
     flags = parser.given(arguments)
     settings = PuzzleSettings.among(flags)
-    out, sets = Path(settings.out).expanduser(), make_sets(settings.answers_per_puzzle, settings.seed)
+    out = Path(settings.out).expanduser()
+    sets = make_sets(settings.answers_per_puzzle, settings.seed)
     texts = {
         out / f"{split}.jsonl": "".join(json.dumps(r) + "\n" for r in sets[split]).encode() for split in sets
     }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from llama_small.config import fields as parse
 from llama_small.config.fields import Checked, setting
+from llama_small.config.tuning_settings import Fields
 from llama_small.errors import UserError
 
 GGUF_TYPES = ("f16", "f32", "q8_0")
@@ -12,10 +13,10 @@ GGUF_TYPES = ("f16", "f32", "q8_0")
 @dataclass(frozen=True)
 class GenerationSettings(Checked):
     max_new_tokens: int = setting(200, parse.count, "stop after this many tokens")
-    temperature: float = setting(0.8, parse.non_negative, "0 always takes the likeliest piece")
-    top_k: int = setting(50, parse.whole, "draw from this many likeliest pieces; 0 is all")
-    top_p: float = setting(1.0, parse.share, "draw from the likeliest pieces that hold this much mass")
-    repetition_penalty: float = setting(1.0, parse.positive, "above 1, pieces already seen are less likely")
+    temperature: float = setting(0.8, parse.non_negative, "0 always takes the likeliest token")
+    top_k: int = setting(50, parse.whole, "draw from this many likeliest tokens; 0 is all")
+    top_p: float = setting(1.0, parse.share, "draw from the likeliest tokens that hold this much mass")
+    repetition_penalty: float = setting(1.0, parse.positive, "above 1, tokens already seen are less likely")
     num_beams: int = setting(1, parse.count, "search this many beams instead of drawing")
     length_penalty: float = setting(
         1.0, parse.number("a number", lambda value: abs(value) < 20), "a beam's score is over length^this"
@@ -35,9 +36,15 @@ class GenerationSettings(Checked):
 
 @dataclass(frozen=True)
 class ScoringSettings(Checked):
-    seq_len: int | None = setting(None, parse.count, "tokens in a row (default: the context, up to 2048)")
+    seq_len: int | None = setting(
+        None, parse.count, "tokens in a sequence (default: the context, up to 2048)"
+    )
     prompt_field: str | None = setting(None, parse.text, "field with the prompt (default: recognised)")
     response_field: str | None = setting(None, parse.text, "field with the response (default: answer)")
+    ignore_fields: tuple[str, ...] = setting(
+        (), parse.text, "fields of records or turns to leave out", many=True
+    )
+    literal_markers: bool = setting(False, parse.switch, "read special tokens in the data as ordinary text")
     max_dropped: float = setting(0.1, parse.share, "largest share of examples that may be too long to score")
 
     def __post_init__(self) -> None:
@@ -46,5 +53,6 @@ class ScoringSettings(Checked):
             raise UserError("--response-field needs --prompt-field.")
 
     @property
-    def fields(self) -> tuple[str, str] | None:
-        return (self.prompt_field, self.response_field or "answer") if self.prompt_field else None
+    def fields(self) -> Fields:
+        response = (self.response_field or "answer") if self.prompt_field else None
+        return Fields(self.prompt_field, response, self.ignore_fields, self.literal_markers)

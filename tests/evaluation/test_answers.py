@@ -9,16 +9,12 @@ import pytest
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.config.generation_settings import GenerationSettings
-from llama_small.evaluation.tasks.answers import (
-    TASKS,
-    final_expression,
-    final_number,
-    makes_24,
-    puzzle_numbers,
-)
+from llama_small.evaluation.tasks.answers import TASKS
 from llama_small.evaluation.tasks.checked_answers import Problem, pass_at, read_problems, score_task
+from llama_small.evaluation.tasks.game24 import final_expression, makes_24, puzzle_numbers
+from llama_small.evaluation.tasks.gsm8k import final_number
 from llama_small.generation.generator import Completion
-from llama_small.reading.conversations import PAIRS
+from llama_small.reading.schema.record_shapes import PROMPT_FIELDS, RESPONSE_FIELDS
 from tests.support import run, write_records
 
 
@@ -120,8 +116,19 @@ def test_a_model_that_learned_its_answers_gets_them_right(command, tuning):
     assert "exists" in command(*arguments)[2]
 
 
-@pytest.mark.parametrize(("prompt", "response"), PAIRS)
+@pytest.mark.parametrize(("prompt", "response"), [*zip(PROMPT_FIELDS, RESPONSE_FIELDS, strict=True)])
 def test_questions_come_from_every_pair_of_fields(prompt, response):
     data = DataSettings(data=write_records("test.jsonl", [{prompt: "2 + 2?", response: "#### 4"}]))
     (problem,) = read_problems(TASKS["gsm8k"], data, None)
     assert (problem.question, problem.expected) == ("2 + 2?", 4)
+
+
+def test_each_path_has_its_questions_read_and_scored():
+    paths = [write_records(f"{n}.jsonl", [{"question": "?", "answer": f"#### {n}"}] * 3) for n in (1, 2)]
+    problems = read_problems(TASKS["gsm8k"], DataSettings(data=paths, max_documents=2), None)
+    always_one = SimpleNamespace(
+        has_template=False, complete=lambda *_: iter([Completion("1", 1, "end")] * 4)
+    )
+    scores = score_task(always_one, TASKS["gsm8k"], problems, GenerationSettings(), Path("saved.jsonl"))
+    assert (scores["questions"], scores["accuracy"]) == (4, 0.5)
+    assert {path: one["accuracy"] for path, one in scores["paths"].items()} == {"1.jsonl": 1, "2.jsonl": 0}

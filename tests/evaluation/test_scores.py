@@ -55,6 +55,18 @@ def test_evaluate_gives_a_runs_recorded_loss_on_text_and_on_examples(small, tuni
         assert scores.loss == pytest.approx(result.summary["best_val_loss"], abs=1e-5)
 
 
+def test_several_paths_are_each_read_and_scored_as_they_are_alone(command, pretrained, tuning):
+    paths = [str(write_jsonl("a.jsonl", make_documents(5, seed=1))), tuning["data"]]
+    arguments = ["evaluate", pretrained, "--max-documents", 3, "--precision", "fp32", "--data"]
+    alone = [json.loads(command(*arguments, path, "--json")[1]) for path in paths]
+    both = json.loads(command(*arguments, *paths, "--json")[1])
+    assert both["paths"] == {"a.jsonl": alone[0], "say.jsonl": alone[1]}
+    assert both["tokens"] == sum(one["tokens"] for one in alone)
+    assert both["loss"] * both["tokens"] == pytest.approx(sum(one["loss"] * one["tokens"] for one in alone))
+    assert command(*arguments, *paths, "--cache-dir", "mine")[1].count("token accuracy") == 3
+    assert any(Path("mine").iterdir())
+
+
 def test_rows_of_a_stream_take_flat_memory():
     def peak(blocks):
         tracemalloc.start()

@@ -1,67 +1,33 @@
 """From the flags of a fine-tune to its examples: which are trained on, held out and left out."""
 
-import hashlib
-import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
-from llama_small.config.data_settings import DataSettings
 from llama_small.config.plan import Plan, Size
 from llama_small.config.tuning_settings import TuningSettings
 from llama_small.console import say, short
-from llama_small.data.batches import IGNORED, Batch, Batches, RowOrder
+from llama_small.data.batches import Batches, RowOrder
 from llama_small.data.dataset import ValidationSet
-from llama_small.data.examples.example_store import ExampleStore, example_store
-from llama_small.data.text.validation import HELD_OUT_SHARE
+from llama_small.data.examples.holding_out import Validation, choose_validation, unseen_in_test, without
+from llama_small.data.examples.overlap import describe_overlap
+from llama_small.data.examples.sample_example import shown_example
+from llama_small.data.examples.selected import (
+    Selected,
+    all_examples,
+    as_batch,
+    fingerprint_of,
+    fitting,
+    with_template,
+)
 from llama_small.data.vocabulary import Vocabulary
 from llama_small.errors import UserError
-from llama_small.reading.conversations import read_conversations
-from llama_small.reading.documents import Tally
-from llama_small.reading.sources import Source
+from llama_small.reading.sources import Sources
 from llama_small.storage import fingerprint
-from llama_small.tokenizer import templates
 from llama_small.tokenizer.json_tokenizer import JsonTokenizer
 
-LONGEST_DEFAULT_EXAMPLE = 2048
-EXAMPLES_AT_ONCE = 256
-
-
-@dataclass(frozen=True)
-class Selected:
-    """Some examples of a store."""
-
-    store: ExampleStore
-    facts: np.ndarray
-
-    def where(self, kept: np.ndarray) -> "Selected":
-        return Selected(self.store, self.facts[kept])
-
-    def tokens(self, row: int) -> np.ndarray:
-        start, length = self.facts["start"][row], self.facts["length"][row]
-        return self.store.tokens[start : start + length + 1]
-
-    def batches(self) -> Iterator[Batch]:
-        for start in range(0, len(self.facts), EXAMPLES_AT_ONCE):
-            rows = range(start, min(start + EXAMPLES_AT_ONCE, len(self.facts)))
-            yield as_batch([self.tokens(row) for row in rows], scores_prompt=False)
-
-    @property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self.facts["digest"].tobytes()).hexdigest()[:24]
-
-
-def as_batch(examples: Sequence[np.ndarray], scores_prompt: bool) -> Batch:
-    lengths = np.array([len(tokens) - 1 for tokens in examples])
-    stored = np.full((len(examples), lengths.max() + 1), ~0, np.int64)
-    for row, tokens in zip(stored, examples, strict=True):
-        row[: len(tokens)] = tokens
-    ids = np.maximum(stored, ~stored)
-    is_scored = np.arange(lengths.max()) < lengths[:, None] if scores_prompt else stored[:, 1:] >= 0
-    return Batch(ids[:, :-1], np.where(is_scored, ids[:, 1:], IGNORED), lengths)
+TOKENS_FOR_FREQUENCIES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -69,24 +35,32 @@ class Examples:
     """A `Dataset`. Validation scores the responses alone, whatever training scores."""
 
     tokenizer: JsonTokenizer
-    sources: list[Source]
-    training: list[Selected]  # one for each source
-    validation: Selected
-    is_held_out: bool
+    training: list[Selected]  # one for each source that has a share
+    shares: list[float]
+    validations: list[Validation]
+    test_marks: list[np.ndarray]
+    repeats: int  # training examples that were left out, since they repeat a validation or test example
     scores_prompt: bool
 
     @cached_property
+    def validation(self) -> Selected:
+        """The first set, whose first prompt is sampled from."""
+        return self.validations[0].examples
+
+    @cached_property
     def size(self) -> Size:
-        lengths = np.concatenate([selected.facts["length"] for selected in self.training])
+        everything = [*self.training, *(one.examples for one in self.validations)]
         return Size(
-            int(lengths.sum()), len(lengths), int(max(lengths.max(), self.validation.facts["length"].max()))
+            sum(examples.token_count for examples in self.training),
+            sum(len(examples.sequences) for examples in self.training),
+            max(int(examples.facts["length"].max()) for examples in everything),
         )
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         counts = np.ones(self.tokenizer.vocab_size)
-        for selected in self.training:
-            tokens = selected.store.tokens[: 1 << 24]
+        for examples in self.training:
+            tokens = examples.store.tokens[:TOKENS_FOR_FREQUENCIES]
             counts += np.bincount(tokens[tokens >= 0], minlength=len(counts))
         return Vocabulary(self.tokenizer, counts / counts.sum())
 
@@ -98,131 +72,93 @@ class Examples:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         training = [
-            (one.fingerprint, source.share) for one, source in zip(self.training, self.sources, strict=True)
+            (fingerprint_of([examples]), share)
+            for examples, share in zip(self.training, self.shares, strict=True)
         ]
         return {
             "data": fingerprint(training, self.tokenizer.chat_template, self.scores_prompt),
             "tokenizer": self.tokenizer.fingerprint[:24],
-            "validation": self.validation.fingerprint,
+            "validation": fingerprint_of([one.examples for one in self.validations]),
         }
 
     @property
     def validation_sets(self) -> list[ValidationSet]:
-        tokens = int(self.validation.facts["length"].sum())
-        text_bytes = int(self.validation.facts["response_bytes"].sum())
-        return [ValidationSet("validation", tokens, text_bytes, lambda *sizes: self.validation.batches())]
+        return [
+            ValidationSet(label, examples.token_count, examples.response_bytes, examples.batches)
+            for label, examples, *_ in self.validations
+        ]
 
     def check_sequence_length(self, seq_len: int) -> None:
         """Examples that don't fit are already gone."""
 
     def batches(self, plan: Plan) -> Batches:
-        sizes, shares = [len(selected.facts) for selected in self.training], [s.share for s in self.sources]
-        order = RowOrder(sizes, shares, plan.batch_size, plan.seed)
+        sizes = [len(examples.sequences) for examples in self.training]
+        order = RowOrder(sizes, self.shares, plan.batch_size, plan.seed)
         return lambda step: as_batch(
-            [self.training[source].tokens(row) for source, row in zip(*order.at(step), strict=True)],
+            [self.training[source].tokens(number) for source, number in zip(*order.at(step), strict=True)],
             self.scores_prompt,
         )
 
     def describe(self, plan: Plan) -> list[str]:
+        count = sum(len(examples.facts) for examples in self.training)
+        sequences = f" in {self.size.examples:,} sequences" if self.size.examples > count else ""
+        validated = ", ".join(map(self._describe_validation, self.validations))
+        lines = [
+            f"{count:,} examples{sequences}, {short(self.size.tokens)} tokens, the longest "
+            f"{self.size.longest_example:,}; validation on {validated}"
+        ]
+        if self.repeats:
+            lines.append(f"left out for repeating a validation or test example: {self.repeats:,}")
+        return lines + self._overlaps
+
+    def _describe_validation(self, validation: Validation) -> str:
+        source = f" of {validation.label}" if len(self.validations) > 1 else ""
+        return f"{len(validation.examples.facts):,}{source}{'' if validation.offered else ', held out'}"
+
+    @cached_property
+    def _overlaps(self) -> list[str]:
+        trained = np.concatenate([examples.marks for examples in self.training])
+        kept_out = {"validation": [one.examples.marks for one in self.validations], "test": self.test_marks}
         return [
-            f"{self.size.examples:,} examples, {short(self.size.tokens)} tokens, the longest "
-            f"{self.size.longest_example:,}; validation on {len(self.validation.facts):,}"
-            + ", held out"
-            * self.is_held_out
+            f"{purpose} overlap: {describe_overlap(trained, np.concatenate(marks))}"
+            for purpose, marks in kept_out.items()
+            if any(map(len, marks))
         ]
 
 
-def with_template(tokenizer: JsonTokenizer, source: Source, tuning: TuningSettings) -> JsonTokenizer:
-    """--template, or else the model's own, or else ours for the first record's kind."""
-    adds_bos = bool(tokenizer.opening)
-    if tuning.template:
-        say(f"Template: {tuning.template}")
-        return tokenizer.with_template(
-            templates.template_from_file(Path(tuning.template).expanduser(), adds_bos)
-        )
-    first = next(read_conversations(source.files, source.settings, tuning.fields, Tally()), None)
-    is_completion, bare = first and first.is_completion, templates.bare_template(adds_bos)
-    if tokenizer.chat_template not in (None, bare):  # The bare one has no way to tell turns apart.
-        say("Template: the model's own")
-        return tokenizer
-    say(
-        "Template: "
-        + ("none, a completion follows its prompt" if is_completion else "### User and ### Assistant")
-    )
-    return tokenizer.with_template(bare if is_completion else templates.turn_template(adds_bos))
-
-
 def open_examples(
-    sources: list[Source],
-    validation_source: Source | None,
-    tokenizer: JsonTokenizer,
-    tuning: TuningSettings,
-    seq_len: int | None,
+    sources: Sources, tokenizer: JsonTokenizer, tuning: TuningSettings, seq_len: int | None
 ) -> Examples:
-    settings, tokenizer = sources[0].settings, with_template(tokenizer, sources[0], tuning)
-    training = [all_examples(source, tokenizer, tuning, settings.max_documents) for source in sources]
-    if validation_source:
-        offered, key = all_examples(validation_source, tokenizer, tuning, settings.val_documents), "digest"
-        validation = _lowest_by_hash(offered, key, len(offered.facts), settings)
-    else:
-        candidates, key = _rare_prompts(training[0])
-        offered = validation = _lowest_by_hash(
-            candidates, key, HELD_OUT_SHARE * len(training[0].facts), settings
-        )
+    settings = sources.training[0].settings
+    fields = tuning.fields
+    tokenizer = with_template(tokenizer, sources.training[0], fields, tuning.template)
+    given = [all_examples(source, tokenizer, fields, settings.max_documents) for source in sources.training]
+    chosen = choose_validation(sources, given, lambda source: all_examples(source, tokenizer, fields, None))
+    tests = [unseen_in_test(source, fields) for source in getattr(sources, "test", [])]
+    unseen = [*(one.unseen for one in chosen), *tests]
 
-    for index, (source, selected) in enumerate(zip(sources, training, strict=True)):
-        unseen = selected.where(~np.isin(selected.facts[key], offered.facts[key]))
-        if validation_source and (count := len(selected.facts) - len(unseen.facts)):
-            say(f"Examples left out: {count:,} also in the validation data")
+    training = []
+    repeats = 0
+    for source, examples in zip(sources.training, given, strict=True):
+        if not source.share:
+            continue
+        kept = without(examples, unseen)
+        held_out = [one for one in chosen if one.label == source.label and not one.offered]
+        repeats += len(examples.facts) - len(kept.facts) - sum(len(one.examples.facts) for one in held_out)
         if settings.dedup:
-            unseen = unseen.where(np.sort(np.unique(unseen.facts["digest"], return_index=True)[1]))
-        if not len(unseen.facts):
-            raise UserError(f"{source.name} has too few examples: none is left besides those for validation.")
-        training[index] = fitting(unseen, seq_len, tuning.max_dropped, "training")
-    validation = fitting(validation, seq_len, 1.0, "validation")
-    return Examples(tokenizer, sources, training, validation, not validation_source, tuning.loss_on_prompt)
-
-
-def all_examples(
-    source: Source, tokenizer: JsonTokenizer, tuning: TuningSettings, most: int | None
-) -> Selected:
-    store = example_store(source, tokenizer, tuning.fields, most)
-    if store.tally.empty or store.tally.bad:
-        say(
-            f"Examples left out: {store.tally.empty:,} with an empty prompt or response, "
-            f"{store.tally.bad:,} bad"
-        )
-    return Selected(store, store.facts)
-
-
-def fitting(selected: Selected, seq_len: int | None, max_dropped: float, purpose: str) -> Selected:
-    """A response that was cut short would teach the model never to end."""
-    lengths, limit = selected.facts["length"], seq_len or LONGEST_DEFAULT_EXAMPLE
-    dropped = int((lengths > limit).sum())
-    told = f"{dropped:,} of {len(lengths):,} {purpose} examples are longer than {limit:,} tokens"
-    if dropped == len(lengths) or dropped > max_dropped * len(lengths):
-        raise UserError(
-            f"{told}. Pass --seq-len {int(np.quantile(lengths, 0.99, method='higher'))} to keep nearly all"
-            + (", or a higher --max-dropped to go on without them." if dropped < len(lengths) else ".")
-        )
-    if dropped:
-        say(f"{told}, and are left out (see --seq-len)")
-    return selected.where(lengths <= limit)
-
-
-def _rare_prompts(selected: Selected) -> tuple[Selected, str]:
-    """What can be held out, and by which key. A prompt's other responses must not be trained on."""
-    _, which, counts = np.unique(selected.facts["prompt"], return_inverse=True, return_counts=True)
-    is_rare = counts[which] <= max(1, HELD_OUT_SHARE * len(which))
-    # Where a few prompts have most of the responses, holding one out would cost too much of the data.
-    return (selected.where(is_rare), "prompt") if is_rare.mean() >= 0.5 else (selected, "digest")
-
-
-def _lowest_by_hash(selected: Selected, key: str, most: float, settings: DataSettings) -> Selected:
-    """The same examples for every seed, tokenizer and template."""
-    distinct = np.unique(selected.facts["digest"], return_index=True)[1]
-    distinct = distinct[np.argsort(selected.facts[key][distinct], kind="stable")]
-    chosen = distinct[: min(math.ceil(most), settings.val_documents)]
-    if isinstance(settings.val_bytes, int):
-        chosen = chosen[: max(1, (selected.facts["bytes"][chosen].cumsum() <= settings.val_bytes).sum())]
-    return selected.where(chosen)
+            kept = kept.where(np.sort(np.unique(kept.facts["digest"], return_index=True)[1]))
+        if not len(kept.facts):
+            raise UserError(
+                f"{source.name} has too few examples: none is left besides those that are, or that repeat, "
+                "validation or test examples."
+            )
+        training.append(fitting(kept, seq_len, tuning.max_dropped, "training"))
+    validations = [
+        one._replace(examples=fitting(one.examples, seq_len, 1.0, "validation"))
+        for one in chosen
+        if len(one.examples.facts)
+    ]
+    say(shown_example(training[0].tokens(0), tokenizer, tuning.loss_on_prompt))
+    shares = [source.share for source in sources.training if source.share]
+    test_marks = [test.marks for test in tests]
+    return Examples(tokenizer, training, shares, validations, test_marks, repeats, tuning.loss_on_prompt)

@@ -2,47 +2,62 @@
 
 import dataclasses
 import json
-from array import array
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from llama_small import storage
+from llama_small.config.tuning_settings import Fields
 from llama_small.console import Progress
-from llama_small.data.token_cache import Cache
+from llama_small.data.examples.overlap import MARKS, Kind, digest_of, marks_of
+from llama_small.data.token_cache import Cache, Draft, Entry, Facts
 from llama_small.errors import UserError
-from llama_small.reading.conversations import Conversation, Fields, read_conversations
+from llama_small.reading.conversations import read_conversations
 from llama_small.reading.documents import Tally, digest
-from llama_small.reading.formats.records import RecordError
+from llama_small.reading.formats.records import FormatError, RecordError
+from llama_small.reading.schema.record_shapes import Conversation, Message
 from llama_small.reading.sources import Source
-from llama_small.tokenizer.chat import Chat, Part
+from llama_small.tokenizer.chat import Chat, LostTextError, Part
 from llama_small.tokenizer.json_tokenizer import JsonTokenizer
+from llama_small.tokenizer.templates import FIXED_DATE
 
 CHUNK_CHARS = 1 << 20
+TOKENS_FILE = "tokens.bin"
+STARTS_FILE = "starts.bin"
+FACTS_FILE = "facts.bin"
+MARKS_FILE = "marks.bin"
 FACTS = np.dtype(
-    [(name, "<i8") for name in ("start", "length", "digest", "prompt", "bytes", "response_bytes")]
+    [
+        ("number", "<i8"),
+        ("first_sequence", "<i8"),
+        ("sequences", "<i8"),
+        ("length", "<i8"),  # of its longest sequence
+        ("digest", "<i8"),
+        ("prompt", "<i8"),  # the digest of its opening prompt
+        ("bytes", "<i8"),
+        ("response_bytes", "<i8"),
+    ]
 )
 
 
 class _Example(NamedTuple):
-    parts: list[Part]
-    digest: int
-    prompt: int  # the digest of all but the responses
-    bytes: int
-    response_bytes: int
+    sequences: list[list[Part]]
+    marks: list[tuple[int, Kind]]
+    content_facts: tuple[int, int, int, int]  # the last four of FACTS
 
 
 class ExampleStore:
     """`tokens` holds a response's ids as they are, and any other id as its bitwise complement."""
 
-    def __init__(self, folder: Path) -> None:
-        self.tally = Tally(**storage.read_json(folder / "store.json"))
-        self.facts: np.ndarray = np.load(folder / "facts.npy", mmap_mode="r")
-        self.tokens: np.ndarray = np.memmap(folder / "tokens.bin", "<i4", "r")
+    def __init__(self, entry: Entry) -> None:
+        self.tally = Tally(**entry.facts["tally"])
+        self.unused_fields: list[str] = entry.facts["unused_fields"]
+        self.facts = entry.array(FACTS_FILE, FACTS)
+        self.marks = entry.array(MARKS_FILE, MARKS)
+        self.tokens = entry.array(TOKENS_FILE, "<i4")
+        self.starts = entry.array(STARTS_FILE, "<i8")  # of each sequence, and then the end of the last
 
 
 def example_store(source: Source, tokenizer: JsonTokenizer, fields: Fields, most: int | None) -> ExampleStore:
@@ -54,50 +69,99 @@ def example_store(source: Source, tokenizer: JsonTokenizer, fields: Fields, most
         most,
         tokenizer.fingerprint,
         tokenizer.chat_template,
+        sorted(tokenizer.stop_ids),
     )
-    with Cache(source.settings.cache_dir).entry("tokens", *inputs) as folder:
-        if not folder.exists():
-            with storage.atomically(folder) as aside:
-                aside.mkdir()
-                _write(aside, source, Chat(tokenizer), fields, most)
-        return ExampleStore(folder)
+    cache = Cache(source.settings.cache_dir)
+    return ExampleStore(
+        cache.open("tokens", inputs, lambda draft: _write(draft, source, tokenizer, fields, most))
+    )
 
 
-def _write(folder: Path, source: Source, chat: Chat, fields: Fields, most: int | None) -> None:
-    def with_parts(conversation: Conversation) -> _Example:
-        try:
-            parts = chat.parts(messages := conversation.messages)
-        except UserError as error:
-            raise RecordError(str(error).rstrip(".")) from None
-        if not parts:
-            raise RecordError("the chat template has no prompt for a conversation's opening response")
-        sizes = [(turn["role"], len((turn["content"] + turn.get("input", "")).encode())) for turn in messages]
-        responses = sum(size for role, size in sizes if role == "assistant")
-        asked = [turn for turn in messages if turn["role"] != "assistant"]
-        digests = digest(json.dumps(messages)) >> 1, digest(json.dumps(asked)) >> 1
-        return _Example(parts, *digests, sum(size for _, size in sizes), responses)
+def _write(draft: Draft, source: Source, tokenizer: JsonTokenizer, fields: Fields, most: int | None) -> Facts:
+    chat = Chat(tokenizer, FIXED_DATE)
+    markers = () if fields.literal_markers else tuple(tokenizer.markers)
+    unused: set[str] = set()
 
-    tally, facts, written = Tally(), array("q"), 0
-    examples = islice(read_conversations(source.files, source.settings, fields, tally, with_parts), most)
-    with (folder / "tokens.bin").open("wb") as file, closing(Progress("Examples", 0, "example")) as progress:
+    def as_example(conversation: Conversation) -> _Example:
+        unused.update(name for name, _ in conversation.unused)
+        _refuse_formatted(conversation.messages, markers)
+        return _example(conversation, chat)
+
+    tally = Tally()
+    examples = islice(read_conversations(source.files, source.settings, fields, tally, as_example), most)
+    example_count = sequence_count = token_count = 0
+    draft.append(STARTS_FILE, np.zeros(1, "<i8"))
+    with closing(Progress("Examples", 0, "example")) as progress:
         for chunk in _chunks(examples):
-            for example, encoded in zip(chunk, chat.encode([one.parts for one in chunk]), strict=True):
-                ids = np.array(encoded.ids, "<i4")
-                file.write(np.where(encoded.is_response, ids, ~ids).data)
-                facts.extend([written, len(ids) - 1, *example[1:]])
-                written += len(ids)
+            encoded = chat.encode([parts for example in chunk for parts in example.sequences])
+            lengths = [len(sequence.ids) for sequence in encoded]
+            ids = np.concatenate([sequence.ids for sequence in encoded]).astype("<i4")
+            is_response = np.concatenate([sequence.is_response for sequence in encoded])
+            draft.append(TOKENS_FILE, np.where(is_response, ids, ~ids))
+            draft.append(STARTS_FILE, token_count + np.cumsum(lengths, dtype="<i8"))
+
+            facts = []
+            marks = []
+            first = 0
+            for number, example in enumerate(chunk, example_count):
+                count = len(example.sequences)
+                longest = max(lengths[first : first + count]) - 1
+                facts.append((number, sequence_count + first, count, longest, *example.content_facts))
+                marks += [(number, key, kind) for key, kind in example.marks]
+                first += count
+            draft.append(FACTS_FILE, np.array(facts, FACTS))
+            draft.append(MARKS_FILE, np.array(marks, MARKS))
+            example_count += len(chunk)
+            sequence_count += len(encoded)
+            token_count += len(ids)
             progress.advance(len(chunk))
-    if not written:
+    if not example_count:
         raise UserError(f"{source.name} has no example with a response.")
-    np.save(folder / "facts.npy", np.frombuffer(facts, FACTS))
-    storage.write_json(folder / "store.json", dataclasses.asdict(tally))
+    return {"tally": dataclasses.asdict(tally), "unused_fields": sorted(unused)}
+
+
+def _example(conversation: Conversation, chat: Chat) -> _Example:
+    messages = conversation.messages
+    try:
+        sequences = chat.sequences(messages, conversation.responses)
+    except LostTextError as error:  # Skipping these would drop a whole kind of record.
+        raise FormatError(str(error)) from None
+    except UserError as error:
+        raise RecordError(str(error).rstrip(".")) from None
+    if not sequences:
+        raise RecordError("the chat template has no prompt for a conversation's opening response")
+    sizes = [sum(len(text.encode()) for key, text in m.items() if key != "role") for m in messages]
+    opening_prompt = [message for message in messages if message["role"] == "user"][:1]
+    content_facts = (
+        digest_of(conversation),
+        digest(json.dumps(opening_prompt)) >> 1,
+        sum(sizes),
+        sum(sizes[index] for index in conversation.responses),
+    )
+    return _Example(sequences, list(marks_of(messages)), content_facts)
+
+
+def _refuse_formatted(messages: list[Message], markers: tuple[str, ...]) -> None:
+    """A marker inside a message is a mention of it. At its edge, it was most likely meant as the token."""
+    for message in messages:
+        text = message["content"].strip()
+        if text.endswith(markers) or (message["role"] == "user" and text.startswith(markers)):
+            marker = next(one for one in markers if text.startswith(one) or text.endswith(one))
+            raise FormatError(
+                f"a message starts or ends with the special token {marker}, as if it were formatted already. "
+                "Remove such tokens, which the template adds, or pass --literal-markers to spell them out"
+            )
 
 
 def _chunks(examples: Iterator[_Example]) -> Iterator[list[_Example]]:
-    chunk, chars = [], 0
+    chunk = []
+    chars = 0
     for example in examples:
         chunk.append(example)
-        if (chars := chars + sum(len(part.text) for part in example.parts)) >= CHUNK_CHARS:
+        chars += sum(len(part.text) for parts in example.sequences for part in parts)
+        if chars >= CHUNK_CHARS:
             yield chunk
-            chunk, chars = [], 0
-    yield chunk
+            chunk = []
+            chars = 0
+    if chunk:
+        yield chunk

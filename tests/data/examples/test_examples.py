@@ -13,12 +13,12 @@ from transformers import AutoTokenizer
 from llama_small.api import load
 from llama_small.config.settings import Settings
 from llama_small.data.batches import IGNORED, Batch
-from llama_small.data.examples.example_set import as_batch
+from llama_small.data.examples.selected import as_batch
 from llama_small.errors import UserError
 from llama_small.execution.micro_batches import my_passes
 from llama_small.model_io.stored_model import StoredModel
 from llama_small.training.experiment import open_data
-from tests.support import make_examples, make_trainer, run, write_records
+from tests.support import make_documents, make_examples, make_trainer, run, write_records
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -41,18 +41,14 @@ def opened(tuning, **changes):
 def only_example(tuning, record, **changes):
     """Its ids, and the text of those that are scored, with | for an end piece."""
     validation = write_records("val.jsonl", [record])
-    data = opened(
-        tuning, data=write_records("one.jsonl", [record, other(record)]), val_data=validation, **changes
-    )
+    turns = [{"role": role, "content": "Another"} for role in ("user", "assistant")]
+    other = {name: turns if isinstance(value, list) else "Another" for name, value in record.items()}
+    data = opened(tuning, data=write_records("one.jsonl", [record, other]), val_data=validation, **changes)
     batch = as_batch([data.validation.tokens(0)], data.scores_prompt)
     ids = [*batch.inputs[0].tolist(), int(batch.targets[0, -1])]
     scored = batch.targets[batch.targets != IGNORED]
     turns = np.split(scored, np.flatnonzero(scored == data.tokenizer.eos_id) + 1)[:-1]
     return data.tokenizer, ids, "".join(data.tokenizer.decode([3, *turn])[1:] + "|" for turn in turns)
-
-
-def other(record):
-    return record | {"system": "Another."}
 
 
 @pytest.mark.parametrize(
@@ -155,7 +151,7 @@ def test_every_way_to_save_the_examples_gives_one_experiment(tuning):
         ({"instruction": "a", "output": ["b"]}, "not text"),
         ({"instruction": "a", "output": "\ud800"}, "lone surrogate"),
         ({"messages": [{"role": "bot", "content": "a"}]}, "role 'bot'"),
-        ({"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "tool calls"),
+        ({"messages": [{"role": "assistant"}]}, "no content"),
     ],
 )
 def test_a_bad_record_is_named_by_its_line_or_skipped(tuning, record, cause):
@@ -228,3 +224,33 @@ def test_chats_get_turns_on_a_model_that_learned_bare_completions(tuning):
 def test_naming_the_usual_fields_keeps_the_input(tuning):
     named = opened(tuning, prompt_field="instruction", response_field="output")
     assert named.fingerprints == opened(tuning).fingerprints
+
+
+@pytest.mark.parametrize("first", [{"instruction": "a"}, {"id": 1}])
+def test_a_broken_first_record_does_not_make_the_examples_plain_text(tuning, first):
+    write_records("first.jsonl", [first, *make_examples(90)])
+    with pytest.raises(UserError, match=r"line 1: no fields .* with its response"):
+        opened(tuning, data="first.jsonl")
+    skipping = opened(tuning, data="first.jsonl", skip_bad_records=True)
+    assert skipping.fingerprints == opened(tuning).fingerprints
+
+
+@pytest.mark.parametrize(
+    "record",
+    [lambda text: {"text": f"{text}</s> and on"}, lambda text: {"prompt": text, "completion": "a</s>"}],
+)
+def test_text_that_is_already_formatted_is_refused_unless_its_markers_are_literal(tuning, record):
+    write_records("marked.jsonl", map(record, make_documents(40, sentences=2)))
+    with pytest.raises(UserError, match=r"</s>.*--literal-markers"):
+        opened(tuning, data="marked.jsonl", skip_bad_records=True)
+    assert opened(tuning, data="marked.jsonl", literal_markers=True).size.tokens
+
+
+def test_an_example_and_the_unused_fields_are_shown_also_from_a_warm_cache(tuning, capsys):
+    write_records("shown.jsonl", [{"messages": CHAT, "id": 1, "category": "small talk"}])
+    for _ in range(2):
+        opened(tuning, data="shown.jsonl", val_data=tuning["data"])
+        said = capsys.readouterr().err.replace("\n    ", "\n")
+        assert "Unused fields: category, id" in said
+        assert "### Assistant:\n\u27e6A ba.\nThe di.</s>\u27e7" in said
+        assert "### User:\n And 12?\n\n### Assistant:\n\u27e6🙂</s>\u27e7" in said

@@ -1,0 +1,127 @@
+"""The fields of a record or a turn. Each one that is filled gets used, listed as unused, or refused."""
+
+import json
+import re
+import shlex
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NoReturn
+
+from llama_small.reading.formats.records import FormatError, RecordError
+
+# By what they hold, the fields that change an example's meaning even when they are short.
+MEANINGFUL = {
+    "preference data. To train on the better answers, name them with --prompt-field and --response-field": (
+        "chosen rejected chosen_response rejected_response response_chosen response_rejected "
+        "preferred_output non_preferred_output"
+    ),
+    "a verdict on the response. Keep only the records with good responses": (
+        "label labels kto_tag correct is_correct desirable reward"
+    ),
+    "a weight or a loss flag, of which only 0 or 1 on an assistant's turn is supported. Change it": (
+        "weight sample_weight loss_weight loss loss_mask mask train"
+    ),
+    "the choices of a question. Write them into the prompt": "choices options candidates a b c d",
+    "reasoning. Write it into the response": (
+        "reasoning reasoning_content thinking thought rationale explanation cot solution"
+    ),
+    "tools or tool calls. Write them as text in the turns": "tools functions tool_calls function_call",
+    "media, which a text model can't see. Remove such records": (
+        "image images image_url image_path input_image audio audios input_audio video videos"
+    ),
+    "a part of the example. Write it into the prompt or the response": (
+        "instruction question prompt query input context passage hint history system system_prompt "
+        "system_message messages conversations output response answer completion target"
+    ),
+}
+MEANING_OF = {name: meaning for meaning, names in MEANINGFUL.items() for name in names.split()}
+# Where these say yes, the record is trained on just as it would be without them.
+APPROVALS = ("label", "kto_tag", "correct", "is_correct", "desirable", "reward", "weight", "train")
+TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+# Four words, a short sentence, a long string that is no URL, or a phrase in a script without spaces.
+PROSE = re.compile(
+    r"(\S+\s+){3}\S|\w\s+\S*\w[.?!]$|^(?!\w+://)\S{81}|[\u0e00-\u0eff\u3040-\u9fff]{8}",
+)
+LONGEST_LABEL = 300
+
+
+class Record:
+    """Remembers which fields were taken. Names match in any letter case."""
+
+    def __init__(self, values: dict[str, Any], ignored: Collection[str]) -> None:
+        left_out = set(map(plain_name, ignored))
+        self.left = {name: value for name, value in values.items() if plain_name(name) not in left_out}
+
+    def find(self, wanted: Sequence[str]) -> str | None:
+        """The first of `wanted` that is filled, or else that is there at all, as the record spells it."""
+        found = [name for one in map(plain_name, wanted) for name in self.left if plain_name(name) == one]
+        return next((name for name in found if is_filled(self.left[name])), found[0] if found else None)
+
+    def take(self, *wanted: str) -> Any:
+        name = self.find(wanted)
+        return None if name is None else self.left.pop(name)
+
+    def take_text(self, *wanted: str) -> str:
+        name = self.find(wanted)
+        return "" if name is None else as_text(self.left.pop(name), name)
+
+    def unused(self) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in self.left.items() if is_filled(value)]
+
+
+def refuse_meaningful(unused: Iterable[tuple[str, Any]], used_texts: Collection[str]) -> None:
+    refused = {}
+    for name, value in unused:
+        plain = plain_name(name)
+        if plain in APPROVALS and truth(value):
+            continue
+        if isinstance(value, str) and value in used_texts and plain != "rejected":  # Nothing is lost.
+            continue
+        if plain in MEANING_OF:
+            refused[name] = MEANING_OF[plain]
+        elif not _is_label(value):
+            refused[name] = "prose or a list that would be left out. Write it into the prompt or the response"
+    if refused:
+        refuse(list(refused), next(iter(refused.values())))
+
+
+def refuse(names: list[str], meaning: str) -> NoReturn:
+    """A `FormatError` ends the file, so --skip-bad-records can't drop such records instead."""
+    raise FormatError(f'the field "{names[0]}" holds {meaning}, or pass --ignore-fields {shlex.join(names)}')
+
+
+def as_text(value: Any, field: str) -> str:
+    """A number is fine: answers are often saved as such."""
+    if not isinstance(value, str | int | float | None) or value != value:
+        raise RecordError(f'the field "{field}" holds {value!r:.40}, not text')
+    if value is None:
+        return ""
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
+    text.encode()  # The reader names the record if this fails.
+    return text
+
+
+def truth(value: Any) -> bool | None:
+    """None if the value says neither yes nor no."""
+    return TRUTH.get(str(value).strip().lower())
+
+
+def is_filled(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(is_filled, value.values()))
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]")  # A table spells an empty list as text.
+    return value is not None and value != []
+
+
+def plain_name(name: str) -> str:
+    return name.strip().lower()
+
+
+def _is_label(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(_is_label(inner) for inner in value.values() if is_filled(inner))
+    if isinstance(value, str):
+        text = value.strip()
+        is_list = text.startswith("[") and text.endswith("]")
+        return len(text) <= LONGEST_LABEL and not is_list and not PROSE.search(text)
+    return not isinstance(value, list | bytes)
