@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
@@ -47,6 +47,12 @@ def printable(text: str) -> str:
 def short(number: float, unit: str = "") -> str:
     """1234567 -> 1.23M"""
     return f"{number:.0f}{unit}" if number < 1000 else str(tqdm.format_sizeof(number, unit))
+
+
+def some(names: Sequence[str], shown: int = 3) -> str:
+    """a, b, c and 2 more"""
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more
 
 
 def duration(seconds: float) -> str:

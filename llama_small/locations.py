@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 
 HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(@[\w./-]+)?")
+# The second form is a password with a slash or another mark that should have been escaped.
+LOGIN = re.compile(r"(?<=://)(?:[^/?#]*@|[^/?#\[:]*:(?!\d*(?:[/?#]|$)).*?@)", re.DOTALL)
 
 
 def is_hub_name(name: str) -> bool:
@@ -20,7 +22,7 @@ def is_url(location: str) -> bool:
 
 def without_secrets(location: str) -> str:
     """A URL without its password and query, which may be a signature; a path as it is."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if is_url(location) else location
+    return LOGIN.sub("", location).partition("?")[0] if is_url(location) else location
 
 
 def from_anywhere(location: str) -> str:

@@ -28,6 +28,15 @@ class DataSettings(Checked):
     weights: tuple[float, ...] = setting(
         (), parse.non_negative, "share of the tokens for each --data path (default: its size)", many=True
     )
+    val_weights: tuple[float, ...] = setting(
+        (),
+        parse.non_negative,
+        "each --data path's share of the validation text and of the tokenizer's sample (default: --weights)",
+        many=True,
+    )
+    held_out: tuple[str, ...] = setting(
+        (), parse.path, "more text to keep out of training, such as a test set", many=True
+    )
     splits: bool = setting(True, parse.switch, "whether names such as val and test set files aside")
     text_field: str | None = setting(
         None, str, "field or column with the text (default: text, content, or the only one)"
@@ -44,9 +53,10 @@ class DataSettings(Checked):
     tokenizer: str | None = setting(
         None,
         parse.path,
-        "a SentencePiece model, tokenizer.json or Hub name (default: one trained on the data)",
+        "chars, bytes, a SentencePiece model, a tokenizer.json, a model folder or a Hub name "
+        "(default: BPE trained on the data)",
     )
-    vocab_size: int | None = setting(None, parse.vocabulary, "pieces of a trained tokenizer (default: 4096)")
+    vocab_size: int | None = setting(None, parse.vocabulary, "tokens of a trained tokenizer (default: 4096)")
     chunk_size: int = setting(20_000, parse.count, "documents read and tokenized at a time")
     max_documents: int | None = setting(None, parse.count, "use only the first documents")
     val_documents: int = setting(10_000, parse.count, "validate on at most this many documents")
@@ -62,5 +72,7 @@ class DataSettings(Checked):
             )
         if self.weights and not any(self.weights):
             raise UserError("--weights are all 0, which leaves nothing to train on. Raise one of them.")
+        if self.val_weights and (len(self.val_weights) != len(self.weights) or not any(self.val_weights)):
+            raise UserError("--val-weights needs one value for each of --weights, and not all of them 0.")
         if self.tokenizer and self.vocab_size:
             raise UserError("--tokenizer fixes the vocabulary: drop it or --vocab-size.")

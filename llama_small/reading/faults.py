@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.errors import UserError
-from llama_small.reading.files import DataFile
-from llama_small.reading.formats.records import BadRecord, FormatError, wrong_encoding
+from llama_small.reading.files import COLUMNAR_KINDS, DAMAGE, DataFile
+from llama_small.reading.formats.records import BadRecord, FormatError, damaged, wrong_encoding
 
 
 def not_text(character: str, line: int, settings: DataSettings) -> BadRecord:
@@ -24,25 +24,21 @@ def refuse_unless_skipped(record: BadRecord, settings: DataSettings) -> None:
 
 @contextmanager
 def faults_named(file: DataFile, settings: DataSettings, last_line: Callable[[], int]) -> Iterator[None]:
+    """Any other exception is a bug of ours, and keeps its traceback."""
     try:
         yield
     except FormatError as error:
         raise UserError(f"{_place(file, error.line)}: {error}.") from None
-    except UserError:
-        raise
     except UnicodeError as error:
         raise UserError(
-            f"{_place(file, last_line() + 1)}: {wrong_encoding(settings.encoding)} ({error})."
+            f"{_place(file, last_line() + 1)}: {error}, so it is {wrong_encoding(settings.encoding)}."
         ) from None
-    except PermissionError:
-        raise UserError(f"{file.name}: no permission to read it.") from None
-    except Exception as error:  # Each decompressor and network library has errors of its own.
-        cause = str(error).replace(file.path, file.name).rstrip(".")
-        raise UserError(
-            f"{_place(file, last_line())}: the file is cut short or damaged ({cause}). Fetch it again."
-        ) from None
+    except (*DAMAGE, OSError) as error:
+        if getattr(error, "errno", None):  # The system's, such as a full disk. gzip's and bz2's have none.
+            raise
+        raise UserError(f"{_place(file, last_line())}: {damaged(error)}.") from None
 
 
 def _place(file: DataFile, line: int) -> str:
-    unit = "row" if file.type.kind == "parquet" else "line"
+    unit = "row" if file.type.kind in COLUMNAR_KINDS else "line"
     return f"{file.name}, {unit} {line}" if line else file.name

@@ -1,183 +1,111 @@
-"""Which files of a folder are training text, which are a validation split, and which are neither."""
+"""Which of the files under some paths are text, and of which split."""
 
+import os
 import re
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
+from llama_small import file_names
 from llama_small.errors import UserError
-from llama_small.file_names import CACHE_ENTRY, LOCK_FILE
-from llama_small.locations import without_secrets
-from llama_small.reading.files import DataFile, FileType, file_type
-from llama_small.reading.formats import sniff
-from llama_small.reading.listing import list_files
+from llama_small.reading.files import RECORD_KINDS, DataFile, describe
+from llama_small.reading.formats import kind_of
+from llama_small.reading.listing import Found, list_files
+from llama_small.reading.splits import name_splits, parent, with_folders
 
-SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "dev": "validation",
-    "eval": "validation",
-    "test": "test",
+LeftOut = defaultdict[str, list[DataFile]]  # by reason
+HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/|~\$)|~$")
+CLUTTER = {
+    "environments": r"(.*/)?(site-packages|node_modules|__pycache__|[^/]*\.egg-info)/.*|.*/",
+    "logs": r".*\.(log(\.\d+)?|out|err)|(.*/)?wandb/.*",
+    "metadata": r"(.*/)?((readme|licen[sc]e)([-_.]\w{2,6}){0,2}(\.markdown)?|(copying|notice|citation"
+    r"|(sha\d*|md5)sums?|checksums?|metadata)(\.\w+)?|_success|desktop\.ini|requirements\.txt"
+    r"|cache-\w{16}.*\.arrow|(dataset_(infos?|dict)|dataset-metadata|config|state|manifest|stats|croissant"
+    r"|datapackage|package(-lock)?)\.json)|.*\.(crc|lock|md5|sha256|ipynb)",
+    "our own output": rf".*({file_names.CACHE_ENTRY.pattern}.*|(gsm8k|game24)-\d{{8}}-\d{{6}}\.jsonl)",
 }
-RECORD_KINDS = ("json", "csv", "parquet")
-HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/|__pycache__/|~\$)|~$")
-METADATA = re.compile(
-    r"readme.*|(licen[sc]e|copying|notice|citation|(sha\d*|md5)sums?|checksums?|metadata)(\.\w+)?"
-    r"|_success|desktop\.ini|requirements\.txt|.*\.(crc|lock|md5|sha256|ipynb)|(dataset_(infos?|dict)"
-    r"|dataset-metadata|config|state|manifest|stats|croissant|datapackage|package(-lock)?)\.json"
-    r"|(gsm8k|game24)-\d{8}-\d{6}\.jsonl",  # Our predictions hold test questions.
-    re.IGNORECASE,
-)
-# The files that tell a run or a report. On Windows a lock's file goes when the lock is released.
+# A file that tells one of our folders, and the file that is beside it there.
 OUR_FOLDERS = {
-    LOCK_FILE: LOCK_FILE,
-    "metrics.jsonl": "config.json",
-    "report.html": "results.json",
+    file_names.LOCK_FILE: file_names.LOCK_FILE,
+    file_names.METRICS_FILE: file_names.CONFIG_FILE,
+    file_names.WEIGHTS_FILE: file_names.CONFIG_FILE,
+    file_names.REPORT_PAGE: file_names.RESULTS_JSON,
 }
 
 
-@dataclass
-class Selection:
-    """The files of one --data or --val-data path, by split. Files of no split are "train"."""
-
-    location: str
-    splits: dict[str, list[DataFile]] = field(default_factory=lambda: defaultdict(list))
-    passed_over: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-
-    def for_training(self) -> list[DataFile]:
-        return self._first_of("train")
-
-    def for_validation(self) -> list[DataFile]:
-        return self._first_of("validation", "test", "train")
-
-    def for_testing(self) -> list[DataFile]:
-        return self._first_of("test", "validation", "train")
-
-    def _first_of(self, *splits: str) -> list[DataFile]:
-        chosen = next((split for split in splits if self.splits[split]), None)
-        for split, files in self.splits.items():
-            if split != chosen and files:
-                self.passed_over[f"{split} split"] = [file.name.rpartition("/")[2] for file in files]
-        if chosen is None:
-            raise UserError(f"{self.location} has no text to use ({self.describe_passed_over()}).")
-        return self.splits[chosen]
-
-    def describe_passed_over(self) -> str:
-        reasons = [f"{reason}: {some(names)}" for reason, names in self.passed_over.items()]
-        return "passed over " + "; ".join(reasons)
+def select(
+    locations: Sequence[str], has_splits: bool, left_out: LeftOut, taken: Collection[object] = ()
+) -> list[Found]:
+    """The text files in the order of their names, each with its split. Those `taken` raise no doubt."""
+    listed = {found.file.path: found for location in locations for found in list_files(location)}
+    files = [listed[path] for path in sorted(listed)]
+    if len(files) == 1 and not files[0].folder:
+        return files
+    root = os.path.commonprefix([found.folder or parent(found.file.name) for found in files]).rfind("/") + 1
+    files = _without_clutter(files, root, left_out)
+    return _with_splits(files, root, taken) if has_splits else files
 
 
-def select(location: str) -> Selection:
-    listing, selection = list_files(location), Selection(without_secrets(location))
-    if listing.named_outright:
-        selection.splits["train"] = list(listing.files.values())
-        return selection
+def _without_clutter(files: list[Found], root: int, left_out: LeftOut) -> list[Found]:
+    names = {found.file.name for found in files}
+    marks = (name.rpartition("/") for name in names)
+    ours = tuple(f"{at}/" for at, _, mark in marks if f"{at}/{OUR_FOLDERS.get(mark, '/')}" in names)
 
-    runs = tuple(
-        folder + slash
-        for folder, slash, name in (path.rpartition("/") for path in listing.files)
-        if name in OUR_FOLDERS and folder + slash + OUR_FOLDERS[name] in listing.files
-    )
-    types: dict[str, FileType] = {}
-    for name, file in listing.files.items():
-        named_as = file_type(name)
-        if HIDDEN.search(name):
-            selection.passed_over["hidden"].append(name)
-        elif METADATA.fullmatch(name.rpartition("/")[2]) or name.startswith(runs) or CACHE_ENTRY.search(name):
-            selection.passed_over["metadata"].append(name)
-        elif named_as.kind == "unknown" and sniff(file) == "binary":
-            selection.passed_over["binary"].append(name)
-        else:
-            types[name] = named_as
+    def reason(found: Found) -> str:
+        name = found.file.name
+        if found.folder and HIDDEN.search(name.removeprefix(found.folder)):
+            return "hidden"
+        if name.startswith(ours):
+            return "our own output"
+        matches = (why for why, pattern in CLUTTER.items() if re.fullmatch(pattern, name[root:].lower()))
+        return next(matches, "") or ("binary" if kind_of(found.file) == "binary" else "")
 
-    for name in _side_files(types, listing.files):
-        selection.passed_over["beside the data"].append(name)
-        del types[name]
-
-    # A glob such as test-* names its split outright.
-    splits = {} if _SPLIT_WORD.search(listing.pattern.lower()) else _splits(types)
-    training = {name: types[name] for name in types if splits.get(name, "train") == "train"}
-    _refuse_copies(selection.location, training, [name for name in splits if splits[name] == "train"])
-    for name in types:
-        selection.splits[splits.get(name, "train")].append(listing.files[name])
-    return selection
+    reasons = [reason(found) for found in files]
+    wanted = "" if "" in reasons else "logs"  # With nothing else there, logs are the corpus.
+    for found, why in zip(files, reasons, strict=True):
+        if why != wanted:
+            left_out[why].append(found.file)
+    return [found for found, why in zip(files, reasons, strict=True) if why == wanted]
 
 
-def some(names: list[str], shown: int = 3) -> str:
-    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + more
+def _with_splits(files: list[Found], root: int, taken: Collection[object]) -> list[Found]:
+    splits = name_splits({path for found in files for path in with_folders(found.file.name[root:])})
+    with_train = {parent(path) for path in splits if splits[path] == "train" and path.endswith("/")}
 
-
-def _side_files(types: dict[str, FileType], files: dict[str, DataFile]) -> list[str]:
-    """Scripts and notes beside shards, or JSON and CSV files in a source tree."""
-    size: Counter[str] = Counter()
-    for name, named_as in types.items():
-        size["records" if named_as.kind in RECORD_KINDS else named_as.kind] += files[name].size
-    if size["records"] > size["source"] + size["text"]:
-        others = {name: t for name, t in types.items() if t.kind not in RECORD_KINDS}
-        return [
-            name
-            for name, t in others.items()
-            if t.kind == "source"
-            or t.suffix in ("md", "rst")
-            or files[name].size < min(size["records"] / 10, 1 << 16)
-        ]
-    if size["source"] > size["records"] + size["text"]:
-        return [name for name, t in types.items() if t.kind == "csv" or t.suffix == "json"]
-    if size["text"] > 10 * size["source"]:
-        return [name for name, t in types.items() if t.kind == "source"]
-    return []
-
-
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(?:set|data)?(?![a-z])")
-_ONLY_NUMBERS = re.compile(r"(?:[-_. \d]|of|set|data)*(?:/|$)")
-
-
-def _splits(types: dict[str, FileType]) -> dict[str, str]:
-    """The split that each file is named as, if any."""
-    # The last word counts: the-test-corpus/train.jsonl is for training.
-    words = {}
-    for name, (stem, _, kind, _) in types.items():
-        for word in _SPLIT_WORD.finditer(stem):
-            if kind != "source" or "/" in stem[word.end() :]:
-                words[name] = word
-    siblings = defaultdict(set)
-    for word in words.values():
-        siblings[word.string[: word.start()]].add(SPLIT_WORDS[word[1]])
-    splits = {}
-    for name, word in words.items():
-        before, after, kind = word.string[: word.start()], word.string[word.end() :], types[name].kind
-        # wiki.test.txt beside wiki.train.txt is a split; the-turing-test.txt is a book.
-        has_siblings = "train" in siblings[before] and len(siblings[before]) > 1
-        stands_alone = before[-1:] in ("", "/") and _ONLY_NUMBERS.match(after)
-        if kind == "source":  # train.py and test/ are a program's, unless there is a train/ too.
-            is_split = has_siblings
-        else:  # docs/dev/ is no split either.
-            is_split = (
-                kind in RECORD_KINDS
-                or has_siblings
-                or bool(stands_alone and not (before and word[1] in ("dev", "eval")))
+    def with_split(found: Found) -> Found:
+        name = found.file.name
+        paths = [path for path in with_folders(name[root:]) if path in splits]
+        if found.file.type.kind == "source":  # train.py and test/ are a program's, unless a train/ is there.
+            paths = [path for path in paths if path.endswith("/") and parent(path) in with_train]
+        if clear := [path for path in paths if splits[path] != "unclear"]:
+            path = max(reversed(clear), key=lambda path: splits[path] != "train")
+            return found._replace(split=splits[path], split_in=name[:root] + parent(path))
+        # The folders above one that was named, such as ~/dev/, mean nothing by themselves.
+        if paths and root + len(paths[-1]) >= len(found.folder) and found.file.identity not in taken:
+            raise UserError(
+                f"{name[:root]}{paths[-1]} may be a split, or text like the rest. Pass --no-splits to read "
+                "it like the rest. Otherwise name only the files to read, or give it to --val-data."
             )
-        if is_split:
-            splits[name] = SPLIT_WORDS[word[1]]
-    return splits
+        return found
+
+    return [with_split(found) for found in files]
 
 
-def _refuse_copies(location: str, types: dict[str, FileType], named_train: list[str]) -> None:
-    def refuse(what: str, names: list[str]) -> None:
-        if len(names) > 1:
-            raise UserError(f"{location} holds several {what}: {some(names, 8)}. Name the one to use.")
-
-    def parent(name: str) -> str:
-        before = _SPLIT_WORD.split(types[name].stem, maxsplit=1)[0]
-        return name[: before.rfind("/") + 1] or "./"
-
-    refuse("configurations of a data set", sorted({parent(name) for name in named_train}))
-    refuse("copies of the training split", list({types[name].kind: name for name in named_train}.values()))
-    first_with_stem: dict[str, str] = {}
-    for name, named_as in types.items():
-        if named_as.kind != "source" and (twin := first_with_stem.setdefault(named_as.stem, name)) != name:
-            is_copy = (types[twin].kind, types[twin].compression) != (named_as.kind, named_as.compression)
-            refuse("copies of one file", [twin, name] if is_copy else [])
+def refuse_unclear_folders(files: list[Found]) -> None:
+    """`files` are about to be read together. Naming several of them is a choice, and a folder isn't."""
+    choices: defaultdict[tuple[str, str], defaultdict[str, list[DataFile]]]
+    choices = defaultdict(lambda: defaultdict(list))
+    for file, _, folder, split, split_in in (found for found in files if found.folder):
+        kind = kind_of(file)
+        choices[folder, "kinds of file"][kind if kind in RECORD_KINDS else "text"].append(file)
+        if kind == "source" or file.type.suffix == "txt":  # Markdown goes with either.
+            choices[folder, "kinds of text"][kind].append(file)
+        if split == "train" and split_in.startswith(folder):
+            choices[folder, "configurations"][split_in.removeprefix(folder) or "./"].append(file)
+        stem = f"copies of {file.type.stem.rpartition('/')[2]}.{file.type.suffix}"
+        choices[parent(file.name), stem][file.type.compression or "plain"].append(file)
+    for (folder, what), groups in choices.items():
+        if len(groups) > 1:
+            raise UserError(
+                f"{folder} holds several {what}: {describe(groups)}. Name those to read, with a path or "
+                "a quoted glob such as 'FOLDER/**/*.txt' for each."
+            )

@@ -1,18 +1,24 @@
-"""From the data flags to the files that are trained on and the files that are validated on."""
+"""From the data flags to the files that are trained on, validated on or scored."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import NamedTuple
 
 from llama_small.config.data_settings import DataSettings
-from llama_small.console import say, short
+from llama_small.console import say, short, some
 from llama_small.errors import UserError
-from llama_small.locations import short_name
-from llama_small.reading.files import DataFile
-from llama_small.reading.listing import standard_library
-from llama_small.reading.selection import Selection, select, some
+from llama_small.locations import short_name, without_secrets
+from llama_small.reading.files import DataFile, describe
+from llama_small.reading.listing import Found, standard_library
+from llama_small.reading.selection import LeftOut, refuse_unclear_folders, select
+from llama_small.reading.splits import parent
 from llama_small.storage import fingerprint
+
+# A validation split that is below both of these is likelier a note, and no verdict should rest on it.
+SMALLEST_SPLIT_BYTES = 2_000
+SMALLEST_SPLIT_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -41,50 +47,52 @@ class Source:
 class Sources(NamedTuple):
     training: list[Source]  # one, or with --weights one for each --data path
     validation: list[Source]  # one for each --val-data path, or else the training sources' own splits
+    test: list[Source]  # what is neither trained nor validated on: --held-out, and the other splits
 
 
 def choose_sources(settings: DataSettings) -> Sources:
-    for_training = [select(location) for location in settings.data]
-    for_validation = [select(location) for location in settings.val_data]
-    taken: set[object] = set()
-    validation = _one_each(for_validation, [one.for_validation() for one in for_validation], settings, taken)
-    found = [[] if validation else _distinct(one.splits.pop("validation", []), taken) for one in for_training]
-    groups = [_training_files(selection, taken) for selection in for_training]
-    _tell_passed_over(for_training + for_validation)
-    names = [selection.location for selection in for_training]
-    if not settings.data:
-        training = [Source("Python's standard library", standard_library(), settings, label="python")]
-    elif settings.weights:
-        training = [
-            Source(name, files, settings, weight / sum(settings.weights), label)
-            for name, files, weight, label in zip(
-                names, groups, settings.weights, _labels(names), strict=True
-            )
-        ]
-    else:
-        training = [Source(some(names, 2), [*chain(*groups)], settings, label=some(_labels(names), 2))]
-        found = [[*chain(*found)]]
-    for source, split in zip(training, found, strict=False):
-        if split:
-            name = some([file.name for file in split])
-            validation.append(Source(name, split, settings, source.share, source.label, source.label))
-            say(f"Validating on the split found beside the data: {name}")
-    for source in training:
-        if not source.files:
-            raise UserError(f"{source.name} has no file left to train on: each is named elsewhere too.")
-        files = f"{len(source.files):,} file{'s' * (len(source.files) > 1)}"
-        say(f"Reading {source.name}: {files}, {short(source.size, 'B')}")
-    return Sources(training, validation)
+    validation, set_aside = _held_out_sources(settings.val_data, settings, ("validation", "test"))
+    test, _ = _held_out_sources(settings.held_out, settings, ("test", "validation"))
+    taken = {file.identity for source in validation + test for file in source.files}
+    groups = [(path,) for path in settings.data] if settings.weights else [settings.data]
+    weights = settings.weights or (1.0,)
+    left_outs: list[LeftOut] = [defaultdict(list) for _ in groups]
+    selected = [
+        select(paths, settings.splits, left_out, taken) if paths else standard_library()
+        for paths, left_out in zip(groups, left_outs, strict=True)
+    ]
+    # Every validation split is taken first, since another path may lead to it too.
+    own_splits = [
+        [] if validation else _distinct(_of_splits(files, "validation"), taken, left_out)
+        for files, left_out in zip(selected, left_outs, strict=True)
+    ]
+    training = []
+    for paths, weight, label, files, own_split, left_out in zip(
+        groups, weights, _labels(groups), selected, own_splits, left_outs, strict=True
+    ):
+        for found in _of_splits(files, "validation", "test"):
+            if found.file.identity not in taken:
+                left_out[f"{found.split} split"].append(found.file)
+                set_aside.append(found.file)
+        kept = _distinct(_of_splits(files, "", "train"), taken, left_out)
+        if not kept:
+            raise _nothing_left(paths, "train on", left_out | {"validation split": own_split})
+        source = Source(_name(paths), kept, settings, weight / sum(weights), label)
+        say(f"Reading {source.name}: {len(kept):,} file{'s' if kept[1:] else ''}, {short(source.size, 'B')}")
+        _tell_left_out(paths, left_out)
+        training.append(source)
+        if own_split:
+            validation.append(_own_split(source, own_split))
+    if unused := list({file.identity: file for file in set_aside if file.identity not in taken}.values()):
+        test.append(Source(some([file.name for file in unused]), unused, settings, label="set aside"))
+    return Sources(training, validation, test)
 
 
 def sources_to_score(settings: DataSettings) -> list[Source]:
     """One for each path that a model is scored on or prompted with: of several splits, the test split."""
     if not settings.data:
         raise UserError("no data was named.")
-    selections = [select(location) for location in settings.data]
-    sources = _one_each(selections, [selection.for_testing() for selection in selections], settings, set())
-    _tell_passed_over(selections)
-    return sources
+    return _held_out_sources(settings.data, settings, ("test", "validation"))[0]
 
 
 def joined(sources: list[Source]) -> Source:
@@ -94,7 +102,7 @@ def joined(sources: list[Source]) -> Source:
 
 
 def find_sources(settings: DataSettings) -> tuple[list[Source], Source | None]:
-    training, validation = choose_sources(settings)
+    training, validation, _ = choose_sources(settings)
     return training, joined(validation) if validation else None
 
 
@@ -102,42 +110,103 @@ def source_to_score(settings: DataSettings) -> Source:
     return joined(sources_to_score(settings))
 
 
-def _one_each(
-    selections: list[Selection], groups: list[list[DataFile]], settings: DataSettings, taken: set[object]
-) -> list[Source]:
-    names = [selection.location for selection in selections]
-    return [
-        Source(name, distinct, settings, label=label)
-        for name, files, label in zip(names, groups, _labels(names), strict=True)
-        if (distinct := _distinct(files, taken))
+def _held_out_sources(
+    paths: Sequence[str], settings: DataSettings, wanted: tuple[str, str]
+) -> tuple[list[Source], list[DataFile]]:
+    """Of several splits, the first of `wanted` that is there; and the files of the second, if it lost."""
+    if not paths:
+        return [], []
+    left_out: LeftOut = defaultdict(list)
+    data_sets = defaultdict(list)
+    for found in select(paths, settings.splits, left_out):
+        data_sets[_data_set(found)].append(found)
+    chosen = defaultdict(list)
+    for files in data_sets.values():
+        splits = {found.split for found in files}
+        best = next((split for split in wanted if split in splits), "")
+        for found in files:
+            if found.split == best:
+                chosen[found.location].append(found)
+            else:
+                left_out[f"{found.split or 'train'} split"].append(found.file)
+        if not best and "train" in splits:
+            raise _nothing_left(paths, "score or validate on", left_out)
+    if not chosen:
+        raise _nothing_left(paths, "score or validate on", left_out)
+    taken: set[object] = set()
+    groups = {
+        (path,): kept for path in dict.fromkeys(paths) if (kept := _distinct(chosen[path], taken, left_out))
+    }
+    _tell_left_out(paths, left_out)
+    sources = [
+        Source(_name(path), files, settings, label=label)
+        for (path, files), label in zip(groups.items(), _labels(list(groups)), strict=True)
     ]
+    return sources, left_out[f"{wanted[1]} split"]
 
 
-def _labels(locations: list[str]) -> list[str]:
-    names = [short_name(location) for location in locations]
-    return [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
+def _of_splits(files: list[Found], *splits: str) -> list[Found]:
+    return [found for found in files if found.split in splits]
 
 
-def _tell_passed_over(selections: list[Selection]) -> None:
-    for selection in selections:
-        if selection.passed_over:
-            say(f"In {selection.location}, {selection.describe_passed_over()}")
+def _data_set(found: Found) -> str:
+    """The folder whose splits are alternatives to one another."""
+    if found.split and not (found.folder and found.split_in.startswith(found.folder)):
+        return found.split_in
+    return found.folder or parent(found.file.name)
 
 
-def _training_files(selection: Selection, taken: set[object]) -> list[DataFile]:
-    files = selection.for_training()
-    distinct = _distinct(files, taken)
-    if len(distinct) < len(files):
-        kept = {file.path for file in distinct}
-        reason = "named twice, or also validation data"
-        selection.passed_over[reason] = [file.name for file in files if file.path not in kept]
-    return distinct
+def _own_split(source: Source, files: list[DataFile]) -> Source:
+    name = some([file.name for file in files])
+    split = Source(name, files, source.settings, source.share, source.label, split_of=source.label)
+    if split.size < min(SMALLEST_SPLIT_BYTES, SMALLEST_SPLIT_SHARE * source.size):
+        raise UserError(
+            f"{name} is named as a validation split, but has only {split.size:,} bytes. Pass --no-splits if "
+            "no file is a split, or give it to --val-data to validate on it all the same."
+        )
+    say(f"Validating on the split found beside the data: {name}")
+    return split
 
 
-def _distinct(files: list[DataFile], taken: set[object]) -> list[DataFile]:
+def _distinct(files: list[Found], taken: set[object], left_out: LeftOut) -> list[DataFile]:
+    """The files that aren't `taken`, which they now are."""
     distinct = []
-    for file in files:
-        if file.identity not in taken:
-            taken.add(file.identity)
-            distinct.append(file)
-    return distinct
+    for found in files:
+        if not found.file.stamp:
+            raise UserError(f"{found.file.name} is a link to nothing. Fetch its file, or delete it.")
+        if found.file.identity in taken:
+            left_out["named twice, or also validation data"].append(found.file)
+        else:
+            taken.add(found.file.identity)
+            distinct.append(found)
+    refuse_unclear_folders(distinct)
+    return [found.file for found in distinct]
+
+
+def _name(paths: Sequence[str]) -> str:
+    return some([without_secrets(path) for path in paths], 2) or "Python's standard library"
+
+
+def _labels(groups: Sequence[Sequence[str]]) -> list[str]:
+    names = [some([short_name(path) for path in paths], 2) or "python" for paths in groups]
+    if len(set(names)) == len(names):
+        return names
+    return [f"{number}-{name}" for number, name in enumerate(names, 1)]
+
+
+def _tell_left_out(paths: Sequence[str], left_out: LeftOut) -> None:
+    if size_and_reasons := describe(left_out):
+        size = sum(file.size for files in left_out.values() for file in files)
+        say(f"Left out {short(size, 'B')} of {_name(paths)}: {size_and_reasons}.{_no_splits(left_out)}")
+
+
+def _nothing_left(paths: Sequence[str], purpose: str, left_out: dict[str, list[DataFile]]) -> UserError:
+    return UserError(
+        f"{_name(paths)} has no file left to {purpose}. Left out: {describe(left_out)}. "
+        f"A file that is named alone is always read.{_no_splits(left_out)}"
+    )
+
+
+def _no_splits(left_out: dict[str, list[DataFile]]) -> str:
+    has_splits = any(reason.endswith(" split") and files for reason, files in left_out.items())
+    return " With --no-splits, no file is a split." if has_splits else ""

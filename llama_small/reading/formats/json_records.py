@@ -8,56 +8,43 @@ from typing import IO, Any
 from llama_small.reading.formats.records import (
     LARGEST_RECORD_CHARS,
     TOO_LARGE,
+    USUAL_FIELDS,
     BadRecord,
     FormatError,
-    Record,
-    choose_field,
-    field_text,
-    find_field,
-    no_field,
+    Objects,
+    as_fields,
 )
 
 BLOCK_CHARS = 1 << 16
 # Joining files with `cat` leaves byte-order marks between records.
 _GAP = re.compile(r"[\s\ufeff]*")
-_decode = json.JSONDecoder().raw_decode
 
 
-def read_json(stream: IO[str], wanted: str | None) -> Iterator[Record]:
-    field, is_guess = None, False
-    for line, value in _values(stream):
-        if isinstance(value, BadRecord):
-            yield value
-        elif not isinstance(value, dict):
-            yield from field_text(value, "record", line) if _is_text(value) else [_not_an_object(value, line)]
+class Number(float):
+    """As text it keeps its spelling, since an answer of 12.50 is not 12.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = str(spelling)
+
+    def __repr__(self) -> str:
+        return self._spelling
+
+
+def json_objects(stream: IO[str], bare_field: str | None, keeps_spelling: bool) -> Objects:
+    """A bare string is a record that has only `bare_field`."""
+    decoder = json.JSONDecoder(object_pairs_hook=as_fields, parse_float=Number if keeps_spelling else float)
+    line = 1
+    while (start := stream.readline(BLOCK_CHARS)).isspace():
+        line += start.count("\n")
+    spans_lines = start.lstrip().startswith("[") or start.strip() == "{"
+    values = _Scanner(stream, start, line, decoder) if spans_lines else _lines(stream, start, line, decoder)
+    for line, value in values:
+        if isinstance(value, (dict, BadRecord)):
+            yield line, value
+        elif isinstance(value, str | None):
+            yield line, {bare_field or USUAL_FIELDS[0]: value}
         else:
-            if field is None:
-                # A list could be the text, in a form that we don't read.
-                field = choose_field(
-                    {n: _is_text(v) or isinstance(v, list) for n, v in value.items()}, wanted
-                )
-                is_guess = field is not None and not find_field([field], wanted)
-            if is_guess and any(isinstance(v, str | list) for name, v in value.items() if name != field):
-                raise FormatError(no_field(wanted, list(value)), line)
-            if field in value:
-                yield from field_text(value[field], str(field), line)
-            else:
-                yield BadRecord(no_field(field or wanted, list(value)), line)
-
-
-def json_objects(stream: IO[str]) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
-    for line, value in _values(stream):
-        if isinstance(value, str):
-            value = {"text": value}
-        yield line, value if isinstance(value, dict | BadRecord) else _not_an_object(value, line)
-
-
-def _is_text(value: Any) -> bool:
-    return value is None or isinstance(value, str)
-
-
-def _not_an_object(value: Any, line: int) -> BadRecord:
-    return BadRecord(f"expected a JSON object, found {type(value).__name__}", line)
+            yield line, BadRecord(f"expected a JSON object, found {value!r:.40}", line)
 
 
 def _broken(error: Exception) -> str:
@@ -66,25 +53,18 @@ def _broken(error: Exception) -> str:
     return f"broken JSON ({getattr(error, 'msg', error)})"
 
 
-def _values(stream: IO[str]) -> Iterator[tuple[int, Any]]:
-    line = 1
-    while (start := stream.readline(BLOCK_CHARS)).isspace():
-        line += start.count("\n")
-    if start.lstrip().startswith("[") or start.strip() == "{":
-        return _Scanner(stream, start, line).values()
-    return _lines(stream, start, line)
-
-
-def _lines(stream: IO[str], start: str, line: int) -> Iterator[tuple[int, Any]]:
+def _lines(stream: IO[str], start: str, line: int, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
     text = start if start.endswith("\n") else start + stream.readline(LARGEST_RECORD_CHARS + 1)
     while text:
         if len(text) > LARGEST_RECORD_CHARS:
             yield line, BadRecord(TOO_LARGE, line)
             while text and not text.endswith("\n"):
                 text = stream.readline(BLOCK_CHARS)
-        elif not text.isspace():
+        elif record := text.lstrip("\ufeff").strip():
             try:
-                value = json.loads(text.lstrip("\ufeff"))
+                value, end = decoder.raw_decode(record)  # twice as fast as decode() on short records
+                if end < len(record):
+                    value = BadRecord("broken JSON (more text follows the record)", line)
             except (ValueError, RecursionError) as error:
                 value = BadRecord(_broken(error), line)
             yield line, value
@@ -94,10 +74,14 @@ def _lines(stream: IO[str], start: str, line: int) -> Iterator[tuple[int, Any]]:
 class _Scanner:
     """The items of arrays, or objects that span lines, read through a sliding window."""
 
-    def __init__(self, stream: IO[str], start: str, line: int) -> None:
-        self._stream, self._window, self._position, self._line = stream, start, 0, line
+    def __init__(self, stream: IO[str], start: str, line: int, decoder: json.JSONDecoder) -> None:
+        self._stream = stream
+        self._decoder = decoder
+        self._window = start
+        self._position = 0
+        self._line = line
 
-    def values(self) -> Iterator[tuple[int, Any]]:
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
         while self._peek():
             if not self._take("["):
                 yield self._line, self._value()
@@ -112,7 +96,7 @@ class _Scanner:
     def _value(self) -> Any:
         while True:
             try:
-                value, end = _decode(self._window, self._position)
+                value, end = self._decoder.raw_decode(self._window, self._position)
             except (ValueError, RecursionError) as error:
                 # Only an open string or a fault at the window's edge can be cured by reading on.
                 stop = getattr(error, "pos", self._position)
@@ -133,7 +117,8 @@ class _Scanner:
 
     def _take(self, mark: str) -> bool:
         found = self._peek() == mark
-        self._position += found
+        if found:
+            self._position += 1
         return found
 
     def _move_to(self, position: int) -> None:

@@ -1,11 +1,9 @@
-"""What every format's reader yields, and the choice of the field that holds the text."""
+"""What every format's reader yields, and the words for its faults."""
 
-import re
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from llama_small.console import say
 from llama_small.errors import UserError
 
 # A long document travels in sections of this many characters, so that memory doesn't grow with it.
@@ -13,7 +11,7 @@ SECTION_CHARS = 1 << 15
 LARGEST_RECORD_CHARS = 1 << 26
 TOO_LARGE = f"a record is longer than the limit of {LARGEST_RECORD_CHARS:,} characters"
 USUAL_FIELDS = ("text", "content")
-NEVER_THE_TEXT = re.compile(r"(.*_)?(id|uuid|url|path|hash|date|label|source|type|version)", re.IGNORECASE)
+REPEATED = object()  # the value of a name that a record has twice
 
 
 class Section(NamedTuple):
@@ -32,6 +30,7 @@ class BadRecord(NamedTuple):
 
 
 Record = Section | BadRecord
+Objects = Iterator[tuple[int, dict[str, Any] | BadRecord]]  # records with their fields, after their line
 
 
 class FormatError(UserError):
@@ -47,7 +46,13 @@ class RecordError(Exception):
 
 
 def wrong_encoding(encoding: str) -> str:
-    return f"not {encoding} text. Pass the right --encoding, such as cp1252 or utf-16"
+    return (
+        f"not {encoding} text. Save this file as UTF-8 (--encoding is only for when all files share another)"
+    )
+
+
+def damaged(error: Exception) -> str:
+    return f"the file is cut short or damaged ({str(error).rstrip('.')}). Fetch it again"
 
 
 def sections(text: str, line: int, continues: bool = False) -> Iterator[Section]:
@@ -64,32 +69,18 @@ def find_field(names: list[str], wanted: str | None) -> str | None:
     return None
 
 
-def choose_field(holds_text: Mapping[str, bool], wanted: str | None) -> str | None:
-    """The field to read, given which fields could be text. None if that isn't clear."""
-    found = find_field(list(holds_text), wanted)
-    if found or wanted:
-        return found
-    candidates = [name for name in holds_text if holds_text[name]]
-    if len(candidates) != 1 or NEVER_THE_TEXT.fullmatch(candidates[0]):
-        return None
-    _announce(candidates[0])
-    return candidates[0]
+def as_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        counts = Counter(name for name, _ in pairs)
+        fields |= {name: REPEATED for name in counts if counts[name] > 1}
+    return fields
 
 
-@cache
-def _announce(field: str) -> None:
-    say(f"Taking the text from {field!r}, the only field that holds any")
+def repeated(name: str) -> str:
+    return f'two fields or columns are named "{name}". Rename one'
 
 
 def no_field(wanted: str | None, names: list[str]) -> str:
     found = ", ".join(repr(name[:40])[1:-1] for name in names[:20]) or "none"
     return f'no field "{wanted or USUAL_FIELDS[0]}" (found: {found}). Pass --text-field with the right one'
-
-
-def field_text(value: Any, field: str, line: int) -> Iterator[Record]:
-    if value is not None and not isinstance(value, str):
-        yield BadRecord(f'the field "{field}" holds {type(value).__name__}, not text', line)
-    elif value and len(value) > LARGEST_RECORD_CHARS:
-        yield BadRecord(TOO_LARGE, line)
-    else:
-        yield from sections(value or "", line)

@@ -1,70 +1,51 @@
-"""CSV, TSV and Parquet."""
+"""CSV and TSV."""
 
 import csv
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from typing import IO, Any, Literal
+from typing import IO, Literal
 
 from llama_small.reading.formats.records import (
     LARGEST_RECORD_CHARS,
     TOO_LARGE,
     BadRecord,
     FormatError,
-    Record,
-    choose_field,
-    field_text,
+    Objects,
+    as_fields,
     find_field,
     no_field,
 )
 
 LINES_TO_FIND_HEADER = 20
-NO_TEXT = re.compile(r"[-+\d.,\s]*(?:\d[eE][-+]?\d+)?")  # a number, or nothing
-COLUMN_NAME = re.compile(r"\s*\w+([- ]\w+)?\s*")
-
-
-def read_csv(stream: IO[str], wanted: str | None, quotes: bool | None, tabs_first: bool) -> Iterator[Record]:
-    rows = _header_and_rows(stream, [wanted], quotes, tabs_first)
-    (header_line, header), column = next(rows, (0, list[str]())), None
-    is_guess = not find_field(header, wanted)
-    for line, row in rows:
-        if not any(map(str.strip, row)):
-            yield from field_text("", "", line) if row else ()
-        elif row != header:  # Joined files repeat their header.
-            column = _text_column(header, row, wanted, header_line) if column is None else column
-            if misfit := _misfit(row, header, line):
-                yield misfit
-            elif is_guess and not all(map(NO_TEXT.fullmatch, row[:column] + row[column + 1 :])):
-                raise FormatError(no_field(wanted, header), line)
-            else:
-                yield from field_text(row[column], header[column], line)
+COLUMN_NAME = re.compile(r"\s*(\w+([- ]\w+)?)?\s*")
 
 
 def csv_objects(
-    stream: IO[str], telling_names: Sequence[str], quotes: bool | None, tabs_first: bool
-) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
-    rows = _header_and_rows(stream, telling_names, quotes, tabs_first)
-    _, header = next(rows, (0, list[str]()))
-    for line, row in rows:
-        if any(map(str.strip, row)) and row != header:
-            yield line, _misfit(row, header, line) or dict(zip(header, row, strict=False))
-
-
-def _misfit(row: list[str], header: list[str], line: int) -> BadRecord | None:
-    fits = len(row) >= len(header) - _trailing_blanks(header) and not any(row[len(header) :])
-    return None if fits else BadRecord(f"{len(row)} cells under a header of {len(header)}", line)
-
-
-def _header_and_rows(
-    stream: IO[str], wanted: Sequence[str | None], quotes: bool | None, tabs_first: bool
-) -> Iterator[tuple[int, list[str]]]:
+    stream: IO[str], telling_names: Sequence[str | None], quotes: bool | None, tabs_first: bool
+) -> Objects:
+    """The header is the row with one of `telling_names`, or else the first."""
     csv.field_size_limit(LARGEST_RECORD_CHARS)
     lines = _bounded_lines(stream)
     top = list(islice(lines, LINES_TO_FIND_HEADER))
     if not "".join(top).strip():
-        return iter(())
-    titles, delimiter = _find_header(top, wanted, "\t,;|" if tabs_first else ",;\t|")
-    return _rows(chain(top[titles:], lines), titles + 1, delimiter, f"{delimiter} " in top[titles], quotes)
+        return
+    titles, delimiter = _find_header(top, telling_names, "\t,;|" if tabs_first else ",;\t|")
+    rows = _rows(chain(top[titles:], lines), titles + 1, delimiter, f"{delimiter} " in top[titles], quotes)
+    header_line, header = next(rows)
+    width = max((number for number, name in enumerate(header, 1) if name.strip()), default=0)
+    names = [name or f"column {number}" for number, name in enumerate(header[:width], 1)]
+    is_named = any(find_field(header, name) for name in telling_names)
+    if not is_named and not all(map(COLUMN_NAME.fullmatch, header)):
+        cause = "this line should name the columns, but looks like a title or data"
+        raise FormatError(f"{cause}: {no_field(telling_names[0], header)}", header_line)
+    for line, row in rows:
+        if row == header or not any(map(str.strip, row)):  # Joined files repeat their header.
+            continue
+        if len(row) < width or any(row[width:]):
+            yield line, BadRecord(f"{len(row)} cells under a header of {width}", line)
+        else:
+            yield line, as_fields(list(zip(names, row, strict=False)))
 
 
 def _rows(
@@ -115,49 +96,3 @@ def _find_header(top: list[str], wanted: Sequence[str | None], delimiters: str) 
         if is_named and all(width < max(2, len(names)) for width in above):
             return index, delimiter
     return filled[0], widest(top[filled[0]])
-
-
-def _text_column(header: list[str], row: list[str], wanted: str | None, line: int) -> int:
-    holds_text = {
-        name: not (cell and NO_TEXT.fullmatch(cell)) for name, cell in zip(header, row, strict=False) if name
-    }
-    field = find_field(header, wanted)
-    if field is None and not (len(row) <= len(header) and all(map(COLUMN_NAME.fullmatch, holds_text))):
-        cause = "this line should name the columns, but looks like a title or data"
-        raise FormatError(f"{cause}: {no_field(wanted, header)}", line)
-    field = field or choose_field(holds_text, wanted)
-    if field is None:
-        raise FormatError(no_field(wanted, header), line)
-    if header.count(field) > 1:
-        raise FormatError(f'two columns are named "{field}". Rename one', line)
-    return header.index(field)
-
-
-def _trailing_blanks(header: list[str]) -> int:
-    return next((count for count, name in enumerate(reversed(header)) if name), 0)
-
-
-def _open_parquet(stream: IO[bytes]) -> Any:
-    try:
-        from pyarrow import parquet
-    except ImportError:
-        raise FormatError('Parquet needs pyarrow. Run `pip install ".[parquet]"` in the checkout') from None
-    # With these, memory follows the pages being read, not the size of a row group.
-    return parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-
-
-def parquet_objects(stream: IO[bytes]) -> Iterator[tuple[int, dict[str, Any]]]:
-    batches = _open_parquet(stream).iter_batches(batch_size=128, use_threads=False)
-    return enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1)
-
-
-def read_parquet(stream: IO[bytes], wanted: str | None) -> Iterator[Record]:
-    table = _open_parquet(stream)
-    holds_text = {column.name: "string" in str(column.type) for column in table.schema_arrow}
-    field = choose_field(holds_text, wanted)
-    if field is None:
-        raise FormatError(no_field(wanted, list(holds_text)))
-    batches = table.iter_batches(batch_size=128, columns=[field], use_threads=False)
-    values = chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
-    for row, value in enumerate(values, 1):
-        yield from field_text(value, field, row)

@@ -1,0 +1,54 @@
+"""Parquet and Arrow."""
+
+import io
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+from llama_small.reading.formats.records import FormatError, Objects, as_fields, damaged
+
+ROWS_AT_A_TIME = 128
+ARROW_FILE_START = b"ARROW1\0\0"  # What follows is the stream that `datasets` saves by itself.
+ChooseColumn = Callable[[dict[str, bool]], str]  # given whether each column holds strings
+
+
+def columnar_objects(stream: io.BufferedReader, kind: str, choose: ChooseColumn | None) -> Objects:
+    """With `choose`, only that column is read."""
+    try:
+        import pyarrow
+    except ImportError:
+        raise FormatError(
+            f'{kind.title()} needs pyarrow. Run `pip install ".[parquet]"` in the checkout'
+        ) from None
+    try:
+        yield from enumerate(chain.from_iterable(map(_as_objects, _batches(stream, kind, choose))), 1)
+    except pyarrow.ArrowInvalid as error:
+        raise FormatError(damaged(error)) from None
+    except pyarrow.ArrowNotImplementedError as error:
+        raise FormatError(f"pyarrow can't read it ({error}). Save it as JSON Lines") from None
+
+
+def _batches(stream: io.BufferedReader, kind: str, choose: ChooseColumn | None) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
+
+    def chosen(schema: Any) -> list[str] | None:
+        return [choose({column.name: "string" in str(column.type) for column in schema})] if choose else None
+
+    if kind == "parquet":
+        # With these, memory follows the pages being read, not the size of a row group.
+        table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        yield from table.iter_batches(ROWS_AT_A_TIME, columns=chosen(table.schema_arrow), use_threads=False)
+        return
+    if stream.peek(len(ARROW_FILE_START)).startswith(ARROW_FILE_START):
+        stream.read(len(ARROW_FILE_START))
+    reader = ipc.open_stream(stream)
+    columns = chosen(reader.schema)
+    for batch in reader:
+        wanted = batch.select(reader.schema.get_all_field_indices(columns[0])) if columns else batch
+        for start in range(0, len(wanted), ROWS_AT_A_TIME):
+            yield wanted.slice(start, ROWS_AT_A_TIME)
+
+
+def _as_objects(batch: Any) -> list[dict[str, Any]]:
+    names, columns = batch.schema.names, [column.to_pylist() for column in batch.columns]
+    return [as_fields(list(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
