@@ -40,7 +40,8 @@ def select(
     files = [listed[path] for path in sorted(listed)]
     if len(files) == 1 and not files[0].folder:
         return files
-    root = os.path.commonprefix([found.folder or parent(found.file.name) for found in files]).rfind("/") + 1
+    folders = [found.folder or parent(found.file.name) for found in files]
+    root = os.path.commonprefix(folders).rfind("/") + 1  # noqa: RUF071 (commonpath can't take URLs)
     files = _without_clutter(files, root, left_out)
     return _with_splits(files, root, taken) if has_splits else files
 

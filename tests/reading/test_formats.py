@@ -4,7 +4,9 @@ import gzip
 import io
 import json
 import lzma
+import tarfile
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,12 +14,15 @@ import pytest
 from fsspec.compression import compr
 from hypothesis import given
 from hypothesis import strategies as st
-from pyarrow import parquet
+from pyarrow import ipc, parquet
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.data.text.corpus import open_corpus
 from llama_small.errors import UserError
-from llama_small.reading.formats import json_records, records, tables
+from llama_small.reading.documents import Tally
+from llama_small.reading.formats import json_records, records, tables, text_field
+from llama_small.reading.objects import read_objects
+from llama_small.reading.sources import sources_to_score
 from tests.support import make_documents, read_documents
 
 DOCUMENTS = ['Café, "quoted"; and\nmore', "second\n\nparagraph", "third"]
@@ -51,6 +56,13 @@ def as_parquet(documents):
     return buffer.getvalue()
 
 
+def as_arrow(documents, new=ipc.new_stream):
+    buffer, table = io.BytesIO(), pa.table({"id": range(len(documents)), "text": documents})
+    with new(buffer, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return buffer.getvalue()
+
+
 def as_lines(documents):
     return "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in documents)
 
@@ -65,6 +77,11 @@ WRITERS = {
     "a.tsv": lambda documents: as_table([("n", "body"), *enumerate(documents)], "\t"),
     "a.txt": "\n<|endoftext|>\n".join,
     "no-suffix": as_lines,
+}
+COLUMNAR_WRITERS = {
+    "a.parquet": as_parquet,
+    "a.arrow": as_arrow,
+    "a.feather": lambda documents: as_arrow(documents, ipc.new_file),
 }
 
 
@@ -84,14 +101,16 @@ documents = st.lists(
 
 @given(
     documents=documents,
-    name=st.sampled_from([*WRITERS, "a.parquet"]),
+    name=st.sampled_from([*WRITERS, *COLUMNAR_WRITERS]),
     compression=st.sampled_from(list(COMPRESSORS)),
     chunk_size=st.sampled_from([1, 2, 20_000]),
 )
 def test_every_format_compression_and_chunk_size_gives_the_same_tokens(
     tokenizer, corpus_file, documents, name, compression, chunk_size
 ):
-    content = as_parquet(documents) if name == "a.parquet" else WRITERS[name](documents).encode()
+    content = (
+        COLUMNAR_WRITERS[name](documents) if name in COLUMNAR_WRITERS else WRITERS[name](documents).encode()
+    )
     with tempfile.TemporaryDirectory() as folder:
         settings = DataSettings(
             data=saved(f"{folder}/{name}{compression}", COMPRESSORS[compression](content)),
@@ -193,8 +212,16 @@ GOOD = '{"text": "fine"}\n'
         ("a.jsonl", '{"question": "x", "answer": "y"}', "found: question, answer.*--text-field"),
         ("a.jsonl", '{"id": "x", "messages": []}', "found: id, messages"),
         ("a.jsonl", '{"lang": "en", "paragraphs": ["x"]}', "found: lang, paragraphs"),
-        ("a.jsonl", '{"title": "x"}\n{"title": "y", "body": "z"}', "line 2: .*found: title, body"),
-        ("a.csv", "user,comment\nann,10\nbob,hello\n", "line 3: .*found: user, comment"),
+        ("a.jsonl", '{"title": "x"}\n{"title": "y", "body": "z"}', "line 1: .*found: title, body"),
+        ("a.csv", "user,comment\n" + "ann,10\n" * 30 + "bob,hello\n", "line 32: .*found: user, comment"),
+        ("a.jsonl", '{"title": "x"}\n' + GOOD, r'line 1: no field "text" \(found: title\)'),
+        ("a.jsonl", "\n" + '{"title": "x"}\n' * 30 + GOOD, r'line 2: no field "text" \(found: title\)'),
+        ("a.jsonl", GOOD + '{"text": "a", "text": "b"}', 'line 2: two fields or columns are named "text"'),
+        ("a.jsonl", GOOD + '{"text": "a"} {"text": "b"}', "line 2: broken JSON"),
+        ("a.csv", "body,body\na,b\n", 'two fields or columns are named "body"'),
+        ("a.csv", "id,text,,\n1,Well, then,\n", "line 2: 4 cells under a header of 2"),
+        ("a.arrow", as_arrow(DOCUMENTS)[:-40], "cut short"),
+        ("a.arrow", b"", "cut short"),
         ("a.jsonl", GOOD + '{"text": ["x"]}', "line 2: .* holds list"),
         ("a.jsonl", GOOD + '{"text": "\\ud83d"}', "line 2: a lone surrogate"),
         ("a.jsonl", GOOD + '{"text": ' + "[" * 200_000, "line 2: a record nests deeper"),
@@ -209,7 +236,6 @@ GOOD = '{"text": "fine"}\n'
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS pointer"),
         ("a.parquet", as_parquet(DOCUMENTS)[:-20], "cut short"),
         ("a.jsonl.gz", b"", "cut short"),
-        ("a.bin", bytes(range(256)), "binary file"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -228,7 +254,7 @@ def test_a_truncated_archive_is_never_taken_for_whole(suffix, skip):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "array.json", "a.csv"])
 def test_a_record_past_the_limit_is_refused(name, monkeypatch):
-    for module in (records, json_records, tables):
+    for module in (text_field, json_records, tables):
         monkeypatch.setattr(module, "LARGEST_RECORD_CHARS", 100_000)
     assert read_documents(saved(name, WRITERS[name](["x" * 99_000] * 3))) == ["x" * 99_000] * 3
     with pytest.raises(UserError, match="longer than the limit"):
@@ -240,3 +266,106 @@ def test_empty_and_bad_records_are_counted(capsys):
     tally = open_corpus(DataSettings(data=saved("a.jsonl", lines), skip_bad_records=True)).training[0].tally
     assert (tally.documents, tally.empty, tally.bad) == (31, 3, 2)
     assert "3 empty, 2 bad" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", COLUMNAR_WRITERS)
+def test_columns_are_read_as_text_and_as_records(name):
+    saved(name, COLUMNAR_WRITERS[name](DOCUMENTS))
+    assert read_documents(name) == DOCUMENTS
+    assert objects_in(name) == [{"id": number, "text": text} for number, text in enumerate(DOCUMENTS)]
+
+
+def test_only_the_text_column_of_parquet_is_read():
+    parquet.write_table(pa.table({"other": ["x" * 99] * 3, "text": DOCUMENTS}), "a.parquet")
+    content = Path("a.parquet").read_bytes()
+    saved("a.parquet", content[:4] + b"\xff" * 30 + content[34:])
+    assert read_documents("a.parquet") == DOCUMENTS
+    with pytest.raises(UserError, match="damaged"):
+        objects_in("a.parquet")
+
+
+def test_a_first_record_without_text_can_be_skipped():
+    assert read_documents(saved("a.jsonl", '{"title": "x"}\n' + GOOD), skip_bad_records=True) == ["fine"]
+
+
+def objects_in(name, parse=lambda record: record):
+    settings = DataSettings(data=name)
+    return list(read_objects(sources_to_score(settings)[0].files[0], settings, Tally(), parse, ["question"]))
+
+
+@pytest.mark.parametrize("spelling", ["12.50", "1e3", "0.10000000000000000001", "7"])
+@pytest.mark.parametrize("form", ["%s", "[%s]"])
+def test_a_number_keeps_its_spelling(spelling, form):
+    (record,) = objects_in(saved("a.json", form % f'{{"answer": {spelling}}}'))
+    assert str(record["answer"]) == spelling
+    assert record["answer"] == json.loads(spelling)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "question,answer,answer\nq,a,b\n"),
+        ("a.jsonl", '{"question": "q", "answer": "a", "answer": "b"}'),
+        ("a.json", '[{"messages": [{"answer": "a", "answer": "b"}]}]'),
+    ],
+)
+def test_a_record_with_two_fields_of_one_name_is_refused(name, content):
+    with pytest.raises(UserError, match='two fields or columns are named "answer"'):
+        objects_in(saved(name, content))
+
+
+def test_a_repeated_field_that_is_not_the_text_does_no_harm():
+    assert read_documents(saved("a.csv", "id,text,id\n1,a,2\n")) == ["a"]
+
+
+@pytest.mark.parametrize("bug", [KeyError, ValueError, AttributeError])
+def test_our_own_bug_is_not_blamed_on_the_file(bug, monkeypatch):
+    def faulty(*arguments):
+        raise bug("ours")
+
+    with pytest.raises(bug):
+        objects_in(saved("a.jsonl", GOOD), faulty)
+    monkeypatch.setattr(tables, "as_fields", faulty)
+    with pytest.raises(bug):
+        read_documents(saved("a.csv", "text\na\n"))
+
+
+def as_zip(member):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr(member, "Some text.")
+    return buffer.getvalue()
+
+
+def as_tar():
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "what"),
+    [
+        ("a.zip", as_zip("a.txt"), "a zip archive"),
+        ("a.docx", as_zip("[Content_Types].xml"), "docx"),
+        ("a.tar", as_tar(), "a tar archive"),
+        ("a.tar.gz", gzip.compress(as_tar()), "a tar archive"),
+        ("a.pdf", b"%PDF-1.7\n", "a PDF"),
+        ("a.txt", b"%PDF-1.7\n", "a PDF"),
+        ("a.jsonl", gzip.compress(b"{}"), "compressed"),
+        ("a.bin", bytes(range(256)), "a binary file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_binary_file_is_refused_as_what_it_is(name, content, what):
+    for read in (read_documents, objects_in):
+        with pytest.raises(UserError, match=what) as error:
+            read(saved(name, content))
+        assert "--encoding" not in str(error.value)
+
+
+def test_one_files_encoding_never_garbles_another():
+    saved("new.txt", "Café au lait"), saved("old.txt", "Thé vert".encode("cp1252"))
+    with pytest.raises(UserError, match=r"old\.txt, line 1.*Save this file as UTF-8"):
+        read_documents("new.txt", "old.txt")
+    with pytest.raises(UserError, match=r"new\.txt.*would garble"):
+        read_documents("new.txt", "old.txt", encoding="cp1252")

@@ -26,7 +26,7 @@ NOT_TEXT = {
     rb"PK(\x03\x04|\x05\x06)": "a zip archive. Unpack it, and name the folder",
     rb".{257}ustar[\x00 ]": "a tar archive. Unpack it, and name the folder",
     rb"%PDF-\d": "a PDF document. Extract its text first",
-    rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY": "compressed. End its name with .gz, .zst, .xz or .bz2",
+    rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY": "compressed. Add .gz, .zst, .xz or .bz2 to its name",
     rb"PAR1\x15": "a Parquet file. End its name with .parquet",
 }
 

@@ -28,9 +28,14 @@ ADVICE = {
 }
 
 
+def escaped(url: str) -> str:
+    """Only spaces and letters beyond ASCII are respelled, since a signature covers the spelling."""
+    return quote(url, safe=string.punctuation)
+
+
 def get(url: str, headers: dict[str, str] | None = None) -> http.client.HTTPResponse:
     """Through the proxy that the environment names, if any."""
-    address = quote(LOGIN.sub("", url, count=1), safe=string.punctuation)
+    address = escaped(LOGIN.sub("", url, count=1))
     opener = urllib.request.build_opener()
     if login := LOGIN.search(url):
         opener.add_handler(_Login(address, unquote(login[0].removesuffix("@"))))

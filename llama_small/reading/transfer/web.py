@@ -14,7 +14,7 @@ from urllib.parse import unquote, urljoin
 
 from llama_small.errors import UserError
 from llama_small.locations import LOGIN, without_secrets
-from llama_small.reading.transfer.retries import get, patiently
+from llama_small.reading.transfer.retries import escaped, get, patiently
 
 BLOCK_BYTES = 1 << 16
 VERSION_HEADERS = ("ETag", "Last-Modified")
@@ -160,7 +160,7 @@ class _Download(io.RawIOBase):
 
 def links_below(url: str) -> Iterator[tuple[str, str]]:
     """Each file's URL, and the folder that was named or matched, or "" if the file itself was."""
-    address = without_secrets(url)
+    address = escaped(without_secrets(url))
     login = found[0] if (found := LOGIN.search(url)) else ""
     query = re.sub(r"^[^?]*", "", LOGIN.sub("", url, count=1))
 
@@ -173,7 +173,7 @@ def links_below(url: str) -> Iterator[tuple[str, str]]:
                 return response.read().decode(errors="replace")
 
         page = patiently(folder, fetch)
-        links = {urljoin(folder, html.unescape(link)) for link in LINK.findall(page)}
+        links = {urljoin(folder, escaped(html.unescape(link))) for link in LINK.findall(page)}
         return sorted(link for link in links if re.fullmatch(re.escape(folder) + "[^/]+/?", link))
 
     def matches(link: str, patterns: list[str]) -> Iterator[str]:
