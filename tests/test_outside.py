@@ -1,10 +1,12 @@
-"""Against real Hub models and llama.cpp: `./run.sh test --all`."""
+"""Against real Hub models, llama.cpp and transformers 4: `./run.sh test --all`."""
 
 import http.client
 import json
+import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -13,8 +15,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llama_small.api import load
-from llama_small.hub import model_folder
+from llama_small.errors import UserError
+from llama_small.hub import model_folder, tokenizer_path
+from llama_small.tokenizer.alphabets import byte_tokenizer, character_tokenizer
+from llama_small.tokenizer.loading import load_tokenizer
 from tests.support import logits_of, make_examples, run
+from tests.tokenizer import opening_folders
+from tests.tokenizer.support import assert_opened_alike, every_kind_of_folder, write_random_model
 
 pytestmark = [pytest.mark.outside, pytest.mark.xdist_group("outside")]
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,6 +32,11 @@ def llama_cpp(program, *arguments):
     result = subprocess.run([program, *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL)
     assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
     return result.stdout.decode()
+
+
+def their_ids(file, text):
+    options = ["--ids", "--no-parse-special", "--no-escape"]
+    return json.loads(llama_cpp("llama-tokenize", "-m", file, "-p", text, *options))
 
 
 def their_greedy_text(file, prompt, count):
@@ -82,6 +94,16 @@ def test_smollm2_instruct_chats_as_in_transformers():
     assert load(INSTRUCT, precision="fp32").generate(chat, temperature=0, max_new_tokens=30) == expected != ""
 
 
+@pytest.mark.parametrize("name", [BASE, INSTRUCT])
+def test_smollm2_is_used_as_stored_and_refuses_the_bytes_that_it_lacks(name):
+    folder = tokenizer_path(name)
+    tokenizer = load_tokenizer(folder)
+    assert tokenizer.definition == (folder / "tokenizer.json").read_text("utf-8")
+    assert AutoTokenizer.from_pretrained(name)("\x04").input_ids == []
+    with pytest.raises(UserError, match=r"U\+0004"):
+        tokenizer.encode("end of\x04transmission")
+
+
 def test_a_hub_tokenizer_trains_a_new_model_without_its_template(small):
     model = load(run(small, vocab_size=None, tokenizer=INSTRUCT, max_steps=2).folder)
     assert model.stored.architecture.vocab_size == 49152
@@ -106,14 +128,34 @@ def test_llama_cpp_tokenizes_alike_and_gives_our_greedy_text(pretrained, name, k
     model = load(pretrained if name == "ours" else name, precision="fp32")
     model.export_gguf("model.gguf", kind)
     for text in TEXTS:
-        ids = llama_cpp(
-            "llama-tokenize", "-m", "model.gguf", "-p", text, "--ids", "--no-parse-special", "--no-escape"
-        )
-        assert json.loads(ids) == model.generator.encode(text)
+        assert their_ids("model.gguf", text) == model.generator.encode(text)
     prompt = TEXTS[0] if name == BASE else "The di"
     assert their_greedy_text("model.gguf", prompt, 30) == model.generate(
         prompt, temperature=0, max_new_tokens=30
     )
+
+
+@pytest.mark.parametrize("kind", ["chars", "bytes"])
+def test_llama_cpp_applies_characters_and_bytes_alike(pretrained, kind):
+    tokenizer = character_tokenizer("".join(TEXTS)) if kind == "chars" else byte_tokenizer()
+    model = load(write_random_model("model", pretrained, tokenizer), precision="fp32")
+    model.export_gguf("model.gguf", "f32")
+    text = " a0".join(TEXTS) if kind == "bytes" else "".join(TEXTS)
+    assert their_ids("model.gguf", text) == model.generator.encode(text)
+    if kind == "chars":  # Random bytes are not text.
+        ours = model.generate(TEXTS[0], temperature=0, max_new_tokens=20)
+        assert their_greedy_text("model.gguf", TEXTS[0], 20) == ours != ""
+
+
+@pytest.mark.skipif("TRANSFORMERS_4" not in os.environ, reason="needs the folder that .ci/run installs")
+def test_transformers_4_opens_every_kind_of_folder(pretrained):
+    folders = every_kind_of_folder(pretrained)
+    environment = os.environ | {"PYTHONPATH": os.environ["TRANSFORMERS_4"]}
+    script = [sys.executable, "-P", opening_folders.__file__]
+    version, *opened = json.loads(subprocess.check_output([*script, *folders], env=environment))
+    assert version.startswith("4.57.")
+    for folder, theirs in zip(folders, opened, strict=True):
+        assert_opened_alike(folder, theirs)
 
 
 def test_q8_0_is_about_half_of_f16_and_starts_alike():

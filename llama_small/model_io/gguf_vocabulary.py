@@ -53,16 +53,14 @@ def add_vocabulary(writer: Any, tokenizer: JsonTokenizer, vocab_size: int) -> No
         scores = _scores(tokenizer, merges)
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([scores.get(token, -1e9) for token in tokens])
-        writer.add_add_space_prefix(tokenizer.spelling(tokenizer.encode("a")[0]).startswith(SPACE))
+        writer.add_add_space_prefix(_adds_space(tokenizer))
     else:
         raise UserError(
             f"llama.cpp has no tokenizer that prepares text as this one does: {', '.join(steps)}."
         )
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    # A chat template's bos_token is this one too.
-    bos = tokenizer.roles.get("bos_token") if tokenizer.chat_template else None
-    writer.add_bos_token_id(tokenizer.id_of(bos) if bos else tokenizer.bos_id)
+    writer.add_bos_token_id(tokenizer.bos_id)
     writer.add_eos_token_id(tokenizer.eos_id)
     other_stops = sorted(tokenizer.stop_ids - {tokenizer.eos_id})
     for add, token_id in zip([writer.add_eot_token_id, writer.add_eom_token_id], other_stops, strict=False):
@@ -86,6 +84,13 @@ def _tokens(definition: Any, tokenizer: JsonTokenizer, vocab_size: int) -> tuple
         if token["content"] == definition["model"].get("unk_token") and token["id"] not in tokenizer.stop_ids:
             types[token["id"]] = TokenType.UNKNOWN
     return tokens, types
+
+
+def _adds_space(tokenizer: JsonTokenizer) -> bool:
+    """llama.cpp treats a text's start as it does the place after a marker, where a chat's text starts."""
+    markers = [tokenizer.roles["eos_token"]] if tokenizer.chat_template else []
+    (ids,) = tokenizer.encode_marked(["".join(markers) + "a"])
+    return tokenizer.spelling(ids[len(markers)]).startswith(SPACE)
 
 
 def _scores(tokenizer: JsonTokenizer, merges: list[list[str]]) -> dict[str, float]:

@@ -13,19 +13,25 @@ from numpy.typing import NDArray
 from llama_small.console import say
 from llama_small.errors import UserError
 
+MOST_SHOWN = 8
 SHOWN_CHARS = 20
 Ids = TypeVar("Ids")
 
 
 class UnencodableError(UserError):
-    def __init__(self, text: str, start: int, end: int) -> None:
-        lost = text[start:end].strip() or text[start:end]
-        code_point = f" (U+{ord(lost):04X})" if len(lost) == 1 else ""
+    def __init__(self, text: str, losses: list[slice]) -> None:
+        lost = list(dict.fromkeys(text[span].strip() or text[span] for span in losses))
+        shown = ", ".join(map(_shown, lost[:MOST_SHOWN])) + (" and more" if len(lost) > MOST_SHOWN else "")
+        start = losses[0].start
         around = text[max(0, start - SHOWN_CHARS) : start + SHOWN_CHARS]
         super().__init__(
-            f"the tokenizer can't encode {lost[:SHOWN_CHARS]!r}{code_point}, in {around!r}. Take it out of "
-            "the text, or use a tokenizer that has it; `finetune --add-tokens` adds it to a model's."
+            f"the tokenizer can't encode {shown}, in {around!r}. Change the text, or use a tokenizer that "
+            "covers it. `finetune --add-tokens` extends a model's."
         )
+
+
+def _shown(lost: str) -> str:
+    return f"{lost!r} (U+{ord(lost):04X})" if len(lost) == 1 else repr(lost[:SHOWN_CHARS])
 
 
 def encode_or_refuse(encode: Callable[[list[str]], Ids], texts: list[str]) -> Ids:
@@ -39,7 +45,7 @@ def encode_or_refuse(encode: Callable[[list[str]], Ids], texts: list[str]) -> Id
                 encode([word])
             except Exception:
                 start = text.index(word)
-                raise UnencodableError(text, start, start + len(word)) from None
+                raise UnencodableError(text, [slice(start, start + len(word))]) from None
         raise
 
 
@@ -59,8 +65,8 @@ class Coverage(ABC):
         if not doubtful and not has_unknown:
             return
         for text in texts:
-            if (has_unknown or not doubtful.isdisjoint(text)) and (lost := self._first_loss(text)):
-                raise UnencodableError(text, *lost)
+            if (has_unknown or not doubtful.isdisjoint(text)) and (losses := self._losses(text)):
+                raise UnencodableError(text, losses)
 
     def _doubtful_in(self, text: str) -> set[str]:
         # Deleting bytes is many times faster than collecting characters.
@@ -75,7 +81,7 @@ class Coverage(ABC):
         return characters & self._doubtful
 
     def _tell_if_rewritten(self, character: str) -> None:
-        if not (self._has_told or character.isspace() or character in self._normalize(character)):
+        if not (self._has_told or character == " " or character in self._normalize(character)):
             self._has_told = True
             say(
                 f"The tokenizer rewrites characters such as {character!r}, so its bits per byte can't be "
@@ -89,8 +95,7 @@ class Coverage(ABC):
     def _normalize(self, text: str) -> str: ...
 
     @abstractmethod
-    def _first_loss(self, text: str) -> tuple[int, int] | None:
-        """Where it starts and ends."""
+    def _losses(self, text: str) -> list[slice]: ...
 
 
 class SentencePieceCoverage(Coverage):
@@ -101,13 +106,13 @@ class SentencePieceCoverage(Coverage):
     def _normalize(self, text: str) -> str:
         return str(self._processor.normalize(text))
 
-    def _first_loss(self, text: str) -> tuple[int, int] | None:
+    def _losses(self, text: str) -> list[slice]:
         lost = self._doubtful.intersection(text)
         if self._has_unknown(text):
             lost.update(filter(self._has_unknown, set(text)))
             if not lost:  # Its tokens are words.
-                return 0, len(text)
-        return min(((place, place + 1) for place in map(text.index, lost)), default=None)
+                return [slice(0, len(text))]
+        return [slice(place, place + 1) for place in sorted(map(text.index, lost))]
 
     def _has_unknown(self, text: str) -> bool:
         return self._unknown_id in self._processor.encode(text)
@@ -139,13 +144,14 @@ class JsonCoverage(Coverage):
             return text
         return "".join(word for word, _ in splitter.pre_tokenize_str(text))
 
-    def _first_loss(self, text: str) -> tuple[int, int] | None:
+    def _losses(self, text: str) -> list[slice]:
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        losses = []
         in_token, in_added_token = np.zeros((2, len(text)), bool)
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             is_unknown = token_id == self._unknown_id
             if is_unknown and text[start:end].strip() != self._tokenizer.id_to_token(token_id):
-                return start, end
+                losses.append(slice(start, end))
             in_token[start:end] = True
             in_added_token[start:end] = token_id in self._added_ids
         # A doubtful character can be kept in company, as the l of Cl is. Skipping shifts a word's offsets.
@@ -154,4 +160,4 @@ class JsonCoverage(Coverage):
             for character in self._doubtful.intersection(text)
         }
         lost = (place for place, c in enumerate(text) if c in is_kept and not is_kept[c][place])
-        return next(((place, place + 1) for place in lost), None)
+        return losses or [slice(place, place + 1) for place in lost]

@@ -63,7 +63,7 @@ MAKERS = {
 @pytest.mark.parametrize(
     ("kind", "whole", "lossy", "shown"),
     [
-        ("chars", "cab", "abжc", "'ж' (U+0436)"),
+        ("chars", "cab", "abжc#ж", "'ж' (U+0436), '#' (U+0023), in 'abжc#ж'"),
         ("bytes", "ж\0", "a \udc80", r"'\udc80'"),
         ("ours", "ж\0", "a \udc80", r"'\udc80'"),
         ("drops", "cab", "abжcab", "'ж'"),
