@@ -7,11 +7,11 @@ from llama_small.config.tuning_settings import Fields
 from llama_small.errors import UserError
 from llama_small.reading.conversations import tell_unused
 from llama_small.reading.documents import Reader, Tally
+from llama_small.reading.files import RECORD_KINDS
 from llama_small.reading.formats.records import USUAL_FIELDS, RecordError, find_field
 from llama_small.reading.objects import read_objects
 from llama_small.reading.schema.record_fields import Record
 from llama_small.reading.schema.record_shapes import PROMPT_FIELDS, TURN_FIELDS, Message, conversation_in
-from llama_small.reading.selection import RECORD_KINDS
 from llama_small.reading.sources import joined, sources_to_score
 
 

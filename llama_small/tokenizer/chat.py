@@ -156,17 +156,18 @@ class Chat:
 
     def _refuse_lost_prompts(self, messages: Messages, written: str) -> None:
         for index, message in enumerate(messages):
-            if message["role"] != "assistant" and message["content"].strip() not in written:
-                # It may only have been escaped or reworded.
-                stand_in = {"role": message["role"], "content": PLACEHOLDER}
-                self._after_placeholder([*messages[:index], stand_in, *messages[index + 1 : -1]], asks=True)
+            for key in ("content", "input"):
+                if message["role"] != "assistant" and message.get(key, "").strip() not in written:
+                    # This raises unless the text was only escaped or reworded.
+                    probe = [*messages[:index], {**message, key: PLACEHOLDER}, *messages[index + 1 : -1]]
+                    self._after_placeholder(probe, asks=True)
 
     def _after_placeholder(self, messages: Messages, asks: bool) -> str:
         _, found, after = self._render(messages, asks).rpartition(PLACEHOLDER)
         if not found:
-            role = next(message["role"] for message in messages if message["content"] == PLACEHOLDER)
+            role = next(message["role"] for message in messages if PLACEHOLDER in message.values())
             raise LostTextError(
-                f"the chat template leaves out a {role} message. Write its text into another turn, or pass "
+                f"the chat template leaves out text of a {role} message. Write its text into another turn, or pass "
                 "another --template"
             )
         return after

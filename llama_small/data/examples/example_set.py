@@ -134,7 +134,7 @@ def open_examples(
     tokenizer = with_template(tokenizer, sources.training[0], fields, tuning.template)
     given = [all_examples(source, tokenizer, fields, settings.max_documents) for source in sources.training]
     chosen = choose_validation(sources, given, lambda source: all_examples(source, tokenizer, fields, None))
-    tests = [unseen_in_test(source, fields) for source in getattr(sources, "test", [])]
+    tests = [unseen_in_test(source, fields) for source in sources.test]
     unseen = [*(one.unseen for one in chosen), *tests]
 
     training = []

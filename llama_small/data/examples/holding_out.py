@@ -52,7 +52,7 @@ def choose_validation(
         share = 1 / len(sources.validation)
         return [_from_file(source.label, read(source), share, settings) for source in sources.validation]
     splits = {source.split_of: source for source in sources.validation}
-    weights = getattr(settings, "val_weights", ()) or [source.share for source in sources.training]
+    weights = settings.val_weights or [source.share for source in sources.training]
     chosen = []
     for source, examples, weight in zip(sources.training, training, weights, strict=True):
         share = weight / sum(weights)

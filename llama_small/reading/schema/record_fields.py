@@ -48,13 +48,24 @@ class Record:
     """Remembers which fields were taken. Names match in any letter case."""
 
     def __init__(self, values: dict[str, Any], ignored: Collection[str]) -> None:
-        left_out = set(map(plain_name, ignored))
-        self.left = {name: value for name, value in values.items() if plain_name(name) not in left_out}
+        self.left = dict(values)
+        self._spellings: dict[str, list[str]] = {}
+        for name in values:
+            self._spellings.setdefault(plain_name(name), []).append(name)
+        for ignored_name in ignored:
+            for name in self._spellings.pop(plain_name(ignored_name), ()):
+                del self.left[name]
 
     def find(self, wanted: Sequence[str]) -> str | None:
         """The first of `wanted` that is filled, or else that is there at all, as the record spells it."""
-        found = [name for one in map(plain_name, wanted) for name in self.left if plain_name(name) == one]
-        return next((name for name in found if is_filled(self.left[name])), found[0] if found else None)
+        empty = None
+        for one in wanted:
+            for name in self._spellings.get(plain_name(one), ()):
+                if name in self.left:
+                    if is_filled(self.left[name]):
+                        return name
+                    empty = empty or name
+        return empty
 
     def take(self, *wanted: str) -> Any:
         name = self.find(wanted)
