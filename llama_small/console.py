@@ -67,7 +67,7 @@ class Progress:
         self._began = self._printed = time.monotonic()
         self._amount = (lambda size: short(size, "B")) if unit == "B" else str
         self._bar = tqdm(
-            desc=title,
+            desc=printable(title),
             total=total,
             initial=start,
             unit_scale=unit == "B",

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from llama_small.config import fields
 from llama_small.errors import UserError
+from llama_small.locations import without_secrets
 
 METAVARS: dict[Any, str] = {fields.path: "PATH", str: "NAME", fields.text: "TEXT"}
 _OFF: dict[str, Any] = {"action": "store_const", "const": [False], "help": argparse.SUPPRESS}
@@ -44,7 +45,8 @@ class Parser(argparse.ArgumentParser):
         for field in dataclasses.fields(settings):
             if field.name in without or (only and field.name not in only):
                 continue
-            parse, text, options = field.metadata["parse"], field.metadata["help"], dict[str, Any]()
+            parse, text = field.metadata["parse"], field.metadata["help"]
+            options: dict[str, Any] = {}
             if parse is fields.switch and field.name in axes:
                 options |= {"nargs": "*", "choices": ["true", "false"], "action": _Switches}
                 group.add_argument(fields.flag_name(f"no_{field.name}"), dest=field.name, **_OFF)
@@ -76,12 +78,16 @@ class Parser(argparse.ArgumentParser):
     def given(self, arguments: Sequence[str]) -> dict[str, Any]:
         for argument in arguments:
             if argument != argument.encode(errors="replace").decode() and not os.path.lexists(argument):
-                raise UserError(f"{argument!a} holds bytes that are not text in this terminal's encoding.")
+                raise UserError(
+                    f"{without_secrets(argument)!a} holds bytes that are not text in this terminal's encoding."
+                )
         values, unknown = self.parse_known_args(arguments)
         if unknown:
             close = difflib.get_close_matches(unknown[0].split("=")[0], self._option_string_actions, n=1)
-            self.error(f"unexpected {unknown[0]}" + "".join(f"; did you mean {flag}?" for flag in close))
+            hint = f"; did you mean {close[0]}?" if close else ""
+            self.error(f"unexpected {without_secrets(unknown[0])}{hint}")
         return vars(values)
 
     def error(self, message: str) -> NoReturn:
+        message = " ".join(map(without_secrets, message.split(" ")))  # It may quote a misplaced URL.
         raise UserError(f"{message.rstrip('.')} (see `{self.prog} --help`).")

@@ -10,7 +10,11 @@ from llama_small.reading.formats.records import BadRecord, FormatError, damaged,
 
 
 def not_text(character: str, line: int, settings: DataSettings) -> BadRecord:
-    if (code := ord(character)) == 0 or 0xDC80 <= code <= 0xDCFF:
+    if (code := ord(character)) == 0:
+        return BadRecord(
+            "byte 0x00, as in a binary file or in UTF-16. Save this file as UTF-8 without it", line
+        )
+    if 0xDC80 <= code <= 0xDCFF:
         return BadRecord(f"byte 0x{code & 0xFF:02x}: {wrong_encoding(settings.encoding)}", line)
     return BadRecord(f"a lone surrogate (\\u{code:04x}), which is half of a character", line)
 

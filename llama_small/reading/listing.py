@@ -27,7 +27,7 @@ class Found(NamedTuple):
     """A file, or a hidden folder or an environment as a whole, whose name then ends with a slash."""
 
     file: DataFile
-    location: str  # as the user gave it
+    location: str  # as the user gave it; "" for the built-in corpus
     folder: str  # the one that was named or matched, with its slash; "" if the file itself was
     split: str = ""
     split_in: str = ""  # the folder in which the split has its name
@@ -49,7 +49,7 @@ def standard_library() -> list[Found]:
     files = [file for file in _walk(_absolute(root), set(), NOT_LIBRARY) if file.path.endswith(".py")]
     if not files:
         raise UserError(f"this Python has no library source in {root} to train on. Pass --data.")
-    return [Found(file, root, "") for file in sorted(files, key=lambda file: file.path)]
+    return [Found(file, "", "") for file in sorted(files, key=lambda file: file.path)]
 
 
 def _on_disk(location: str) -> Iterator[tuple[DataFile, str]]:

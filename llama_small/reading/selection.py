@@ -15,9 +15,9 @@ from llama_small.reading.splits import name_splits, parent, with_folders
 LeftOut = defaultdict[str, list[DataFile]]  # by reason
 HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/|~\$)|~$")
 CLUTTER = {
-    "environments": r"(.*/)?(site-packages|node_modules|__pycache__|[^/]*\.egg-info)/.*|.*/",
+    "environments": r"(.*/)?(site-packages|node_modules|__pycache__|[^/]*\.egg-info)/.*|(.*/)?",
     "logs": r".*\.(log(\.\d+)?|out|err)|(.*/)?wandb/.*",
-    "metadata": r"(.*/)?((readme|licen[sc]e)([-_.]\w{2,6}){0,2}(\.markdown)?|(copying|notice|citation"
+    "metadata": r"(.*/)?((readme([-_.]\w\w){0,2}|licen[sc]e(-mit|-apache|-bsd)?|copying|notice|citation"
     r"|(sha\d*|md5)sums?|checksums?|metadata)(\.\w+)?|_success|desktop\.ini|requirements\.txt"
     r"|cache-\w{16}.*\.arrow|(dataset_(infos?|dict)|dataset-metadata|config|state|manifest|stats|croissant"
     r"|datapackage|package(-lock)?)\.json)|.*\.(crc|lock|md5|sha256|ipynb)",

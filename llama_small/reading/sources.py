@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from llama_small.locations import short_name, without_secrets
 from llama_small.reading.files import DataFile, describe
 from llama_small.reading.listing import Found, standard_library
 from llama_small.reading.selection import LeftOut, refuse_unclear_folders, select
-from llama_small.reading.splits import parent
+from llama_small.reading.splits import mentions_held_out, parent
 from llama_small.storage import fingerprint
 
 # A validation split that is below both of these is likelier a note, and no verdict should rest on it.
@@ -66,23 +66,24 @@ def choose_sources(settings: DataSettings) -> Sources:
         [] if validation else _distinct(_of_splits(files, "validation"), taken, left_out)
         for files, left_out in zip(selected, left_outs, strict=True)
     ]
-    training = []
-    for paths, weight, label, files, own_split, left_out in zip(
-        groups, weights, _labels(groups), selected, own_splits, left_outs, strict=True
-    ):
+    kept = []
+    for paths, files, own_split, left_out in zip(groups, selected, own_splits, left_outs, strict=True):
         for found in _of_splits(files, "validation", "test"):
             if found.file.identity not in taken:
                 left_out[f"{found.split} split"].append(found.file)
                 set_aside.append(found.file)
-        kept = _distinct(_of_splits(files, "", "train"), taken, left_out)
-        if not kept:
-            raise _nothing_left(paths, "train on", left_out | {"validation split": own_split})
-        source = Source(_name(paths), kept, settings, weight / sum(weights), label)
-        say(f"Reading {source.name}: {len(kept):,} file{'s' if kept[1:] else ''}, {short(source.size, 'B')}")
+        kept.append(_distinct(_of_splits(files, "", "train"), taken, left_out))
+        if not kept[-1]:
+            raise _nothing_left(paths, "train on", left_out | {"validation split": _files(own_split)})
+    training = [
+        replace(source, share=weight / sum(weights))
+        for source, weight in zip(_as_sources(kept, settings), weights, strict=True)
+    ]
+    for source, paths, own_split, left_out in zip(training, groups, own_splits, left_outs, strict=True):
+        _tell_read(source)
         _tell_left_out(paths, left_out)
-        training.append(source)
         if own_split:
-            validation.append(_own_split(source, own_split))
+            validation.append(_own_split(source, _files(own_split)))
     if unused := list({file.identity: file for file in set_aside if file.identity not in taken}.values()):
         test.append(Source(some([file.name for file in unused]), unused, settings, label="set aside"))
     return Sources(training, validation, test)
@@ -134,15 +135,25 @@ def _held_out_sources(
     if not chosen:
         raise _nothing_left(paths, "score or validate on", left_out)
     taken: set[object] = set()
-    groups = {
-        (path,): kept for path in dict.fromkeys(paths) if (kept := _distinct(chosen[path], taken, left_out))
-    }
+    groups = [_distinct(chosen[path], taken, left_out) for path in dict.fromkeys(paths)]
     _tell_left_out(paths, left_out)
-    sources = [
-        Source(_name(path), files, settings, label=label)
-        for (path, files), label in zip(groups.items(), _labels(list(groups)), strict=True)
+    return _as_sources([files for files in groups if files], settings), left_out[f"{wanted[1]} split"]
+
+
+def _as_sources(groups: list[list[Found]], settings: DataSettings) -> list[Source]:
+    """Each is named after the paths that gave it a file."""
+    paths = [list(dict.fromkeys(found.location for found in files if found.location)) for files in groups]
+    labels = [some([*map(short_name, locations)], 2) or "python" for locations in paths]
+    if len(set(labels)) < len(labels):
+        labels = [f"{number}-{label}" for number, label in enumerate(labels, 1)]
+    return [
+        Source(_name(locations), _files(files), settings, label=label)
+        for locations, files, label in zip(paths, groups, labels, strict=True)
     ]
-    return sources, left_out[f"{wanted[1]} split"]
+
+
+def _files(files: list[Found]) -> list[DataFile]:
+    return [found.file for found in files]
 
 
 def _of_splits(files: list[Found], *splits: str) -> list[Found]:
@@ -168,7 +179,7 @@ def _own_split(source: Source, files: list[DataFile]) -> Source:
     return split
 
 
-def _distinct(files: list[Found], taken: set[object], left_out: LeftOut) -> list[DataFile]:
+def _distinct(files: list[Found], taken: set[object], left_out: LeftOut) -> list[Found]:
     """The files that aren't `taken`, which they now are."""
     distinct = []
     for found in files:
@@ -180,18 +191,23 @@ def _distinct(files: list[Found], taken: set[object], left_out: LeftOut) -> list
             taken.add(found.file.identity)
             distinct.append(found)
     refuse_unclear_folders(distinct)
-    return [found.file for found in distinct]
+    return distinct
 
 
 def _name(paths: Sequence[str]) -> str:
     return some([without_secrets(path) for path in paths], 2) or "Python's standard library"
 
 
-def _labels(groups: Sequence[Sequence[str]]) -> list[str]:
-    names = [some([short_name(path) for path in paths], 2) or "python" for paths in groups]
-    if len(set(names)) == len(names):
-        return names
-    return [f"{number}-{name}" for number, name in enumerate(names, 1)]
+def _tell_read(source: Source) -> None:
+    kinds: dict[str, list[DataFile]] = defaultdict(list)
+    for file in source.files:
+        kinds[file.type.kind if file.type.kind != "unknown" else "other"].append(file)
+    count = f"{len(source.files):,} files" if len(source.files) > 1 else "1 file"
+    mixture = f": {describe(kinds)}" if len(kinds) > 1 else ""
+    say(f"Reading {source.name}: {count}, {short(source.size, 'B')}{mixture}")
+    names = [file.name for file in source.files if file.type.kind != "source"]
+    if doubtful := [short_name(name) for name in names if mentions_held_out(name)]:
+        say(f"Training on {some(doubtful)}: a word such as test makes no split here")
 
 
 def _tell_left_out(paths: Sequence[str], left_out: LeftOut) -> None:

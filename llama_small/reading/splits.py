@@ -48,6 +48,10 @@ def name_splits(paths: Collection[str]) -> dict[str, str]:
     return splits
 
 
+def mentions_held_out(path: str) -> bool:
+    return _split_and_other_words(path)[0] in ("validation", "test")
+
+
 def _split_and_other_words(path: str) -> tuple[str, tuple[str, ...]]:
     words = re.findall(r"[^\W_]+", NO_WORD.sub(" ", file_type(path.removeprefix(parent(path))).stem))
     word = next((word for word in reversed(words) if word in SPLIT_WORDS), "")

@@ -221,6 +221,8 @@ GOOD = '{"text": "fine"}\n'
         ("a.csv", "body,body\na,b\n", 'two fields or columns are named "body"'),
         ("a.csv", "id,text,,\n1,Well, then,\n", "line 2: 4 cells under a header of 2"),
         ("a.arrow", as_arrow(DOCUMENTS)[:-40], "cut short"),
+        ("a.csv", "Export\nid;body\n1;a\n", "line 1: .*title"),
+        ("a.arrow", as_arrow(["ab", "cd"]).replace(b"\2\0\0\0\4\0", b"\2\0\0\x7f\4\0"), "damaged"),
         ("a.arrow", b"", "cut short"),
         ("a.jsonl", GOOD + '{"text": ["x"]}', "line 2: .* holds list"),
         ("a.jsonl", GOOD + '{"text": "\\ud83d"}', "line 2: a lone surrogate"),
@@ -282,6 +284,11 @@ def test_only_the_text_column_of_parquet_is_read():
     assert read_documents("a.parquet") == DOCUMENTS
     with pytest.raises(UserError, match="damaged"):
         objects_in("a.parquet")
+
+
+def test_a_time_in_nanoseconds_does_not_stop_the_reading():
+    parquet.write_table(pa.table({"at": pa.array([1], pa.timestamp("ns"))}), "a.parquet")
+    assert objects_in("a.parquet") == [{"at": "1970-01-01 00:00:00.000000001"}]
 
 
 def test_a_first_record_without_text_can_be_skipped():

@@ -102,6 +102,14 @@ def test_what_is_left_out_is_told_with_its_bytes_and_reason(capsys):
         assert reason in told
 
 
+def test_a_mixture_and_a_doubtful_name_are_told(capsys):
+    tree("a.txt", "soil-test.jsonl", "test.txt")
+    (source,) = choose_sources(DataSettings(data=glob.glob("d/*"))).training
+    told = capsys.readouterr().err
+    assert "text, 100B (a.txt); json, 100B" in told and "Training on soil-test.jsonl" in told
+    assert source.label == "a.txt, soil-test.jsonl"
+
+
 def test_a_growing_log_changes_nothing():
     tree("book.txt")
     keys = set()

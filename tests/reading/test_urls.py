@@ -225,3 +225,9 @@ def test_a_missing_back_end_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(UserError, match=r"\.\[s3\]"):
         read_documents("s3://bucket/a.txt")
+
+
+def test_a_misplaced_or_malformed_url_is_quoted_without_its_secrets(command):
+    for arguments in ([], ["--data"]):
+        code, _, told = command("prepare", *arguments, f"http://me:SECRET@127.0.0.1:port/a.txt{QUERY}")
+        assert code == 2 and "http://127.0.0.1:port/a.txt" in told and "SECRET" not in told

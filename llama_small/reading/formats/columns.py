@@ -22,10 +22,12 @@ def columnar_objects(stream: io.BufferedReader, kind: str, choose: ChooseColumn 
         ) from None
     try:
         yield from enumerate(chain.from_iterable(map(_as_objects, _batches(stream, kind, choose))), 1)
-    except pyarrow.ArrowInvalid as error:
-        raise FormatError(damaged(error)) from None
+    except MemoryError:
+        raise
     except pyarrow.ArrowNotImplementedError as error:
         raise FormatError(f"pyarrow can't read it ({error}). Save it as JSON Lines") from None
+    except pyarrow.ArrowException as error:
+        raise FormatError(damaged(error)) from None
 
 
 def _batches(stream: io.BufferedReader, kind: str, choose: ChooseColumn | None) -> Iterator[Any]:
@@ -45,10 +47,17 @@ def _batches(stream: io.BufferedReader, kind: str, choose: ChooseColumn | None) 
     columns = chosen(reader.schema)
     for batch in reader:
         wanted = batch.select(reader.schema.get_all_field_indices(columns[0])) if columns else batch
+        wanted.validate(full=True)  # Arrow trusts its offsets, and a damaged one would crash Python.
         for start in range(0, len(wanted), ROWS_AT_A_TIME):
             yield wanted.slice(start, ROWS_AT_A_TIME)
 
 
 def _as_objects(batch: Any) -> list[dict[str, Any]]:
-    names, columns = batch.schema.names, [column.to_pylist() for column in batch.columns]
+    names, columns = batch.schema.names, map(_values, batch.columns)
     return [as_fields(list(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
+
+
+def _values(column: Any) -> Any:
+    if getattr(column.type, "unit", None) == "ns":  # Python's times can't hold nanoseconds.
+        column = column.cast("string")
+    return column.to_pylist()

@@ -36,7 +36,7 @@ def csv_objects(
     width = max((number for number, name in enumerate(header, 1) if name.strip()), default=0)
     names = [name or f"column {number}" for number, name in enumerate(header[:width], 1)]
     is_named = any(find_field(header, name) for name in telling_names)
-    if not is_named and not all(map(COLUMN_NAME.fullmatch, header)):
+    if not is_named and _is_title_or_data(header[:width], top[titles + 1 :]):
         cause = "this line should name the columns, but looks like a title or data"
         raise FormatError(f"{cause}: {no_field(telling_names[0], header)}", header_line)
     for line, row in rows:
@@ -46,6 +46,12 @@ def csv_objects(
             yield line, BadRecord(f"{len(row)} cells under a header of {width}", line)
         else:
             yield line, as_fields(list(zip(names, row, strict=False)))
+
+
+def _is_title_or_data(names: list[str], lines_below: list[str]) -> bool:
+    below = re.split(r"[,;\t|]", next(filter(str.strip, lines_below), "").rstrip(",;\t|\n"))
+    has_header_below = len(below) > len(names) and all(map(COLUMN_NAME.fullmatch, below))
+    return has_header_below or not all(map(COLUMN_NAME.fullmatch, names))
 
 
 def _rows(

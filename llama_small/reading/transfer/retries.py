@@ -35,12 +35,16 @@ def escaped(url: str) -> str:
 
 def get(url: str, headers: dict[str, str] | None = None) -> http.client.HTTPResponse:
     """Through the proxy that the environment names, if any."""
-    address = escaped(LOGIN.sub("", url, count=1))
     opener = urllib.request.build_opener()
-    if login := LOGIN.search(url):
-        opener.add_handler(_Login(address, unquote(login[0].removesuffix("@"))))
-    request = urllib.request.Request(address, headers={"User-Agent": "llama_small"} | (headers or {}))
-    response: http.client.HTTPResponse = opener.open(request, timeout=SECONDS_OF_SILENCE)
+    headers = {"User-Agent": "llama_small"} | (headers or {})
+    try:
+        address = escaped(LOGIN.sub("", url, count=1))
+        if login := LOGIN.search(url):
+            opener.add_handler(_Login(address, unquote(login[0].removesuffix("@"))))
+        request = urllib.request.Request(address, headers=headers)
+        response: http.client.HTTPResponse = opener.open(request, timeout=SECONDS_OF_SILENCE)
+    except (http.client.InvalidURL, ValueError):
+        raise UserError(f"{without_secrets(url)} is no valid URL. Check its host and port.") from None
     return response
 
 
@@ -58,8 +62,6 @@ def patiently(url: str, attempt: Callable[[], T]) -> T:
             if error.code not in PASSING_STATUSES:
                 raise UserError(f"{name}: {cause}. {ADVICE.get(error.code, 'Check the URL')}.") from None
             retry_after = error.headers.get("Retry-After", "")
-        except (http.client.InvalidURL, ValueError):
-            raise UserError(f"{name} is no valid URL. Check its host and port.") from None
         except urllib.error.URLError as error:
             if isinstance(error.reason, ssl.SSLCertVerificationError):
                 raise UserError(

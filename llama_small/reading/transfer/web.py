@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from http.client import HTTPResponse, IncompleteRead
-from typing import IO, Any, Self, cast
+from typing import IO, Any, cast
 from urllib.parse import unquote, urljoin
 
 from llama_small.errors import UserError
@@ -18,6 +18,7 @@ from llama_small.reading.transfer.retries import escaped, get, patiently
 
 BLOCK_BYTES = 1 << 16
 VERSION_HEADERS = ("ETag", "Last-Modified")
+PAGE_START = re.compile(rb"\s*<(!doctype|html)", re.IGNORECASE)
 LINK = re.compile(r"""<a\s[^>]*?href=["']?([^"'?#>]*)""", re.IGNORECASE)
 
 
@@ -33,23 +34,24 @@ class WebFile:
     digest: str = ""  # where there is no version
 
     @classmethod
-    def at(cls, url: str) -> Self:
-        # A signed URL is good for GET only, and not for HEAD.
-        with patiently(url, lambda: get(url)) as response:
-            headers = response.headers
-        name = without_secrets(url).lower()
-        if headers.get_content_type() == "text/html" and not name.endswith((".html", ".htm")):
-            raise UserError(
-                f"{without_secrets(url)} is a web page, not a data file. Give the address of the raw file, "
-                "or end a folder's address with a slash."
-            )
-        file = cls(
-            url,
-            response.length,
-            {header: headers[header] for header in VERSION_HEADERS if header in headers},
-            headers["Accept-Ranges"] == "bytes" and bool(response.length),
-            headers["Content-Encoding"] == "gzip" and not name.endswith((".gz", ".gzip")),
-        )
+    def at(cls, url: str) -> "WebFile":
+        name = without_secrets(url)
+
+        def ask() -> "WebFile":
+            with get(url) as response:  # A signed URL is good for GET only, and not for HEAD.
+                headers, length = response.headers, response.length
+                is_html = headers.get_content_type() == "text/html" and not name.endswith((".html", ".htm"))
+                if is_html and PAGE_START.match(response.read(256)):
+                    raise UserError(
+                        f"{name} is a web page, not a data file. Give the address of the raw file, "
+                        "or end a folder's address with a slash."
+                    )
+            version = {header: headers[header] for header in VERSION_HEADERS if header in headers}
+            has_ranges = headers["Accept-Ranges"] == "bytes"
+            is_packed = headers["Content-Encoding"] == "gzip" and not name.endswith((".gz", ".gzip"))
+            return cls(url, length, version, has_ranges, is_packed)
+
+        file = patiently(url, ask)
         if file.version and file.length is not None:
             return file
         # Only the content can tell whether this file has changed, and whether all of it arrives.
@@ -84,7 +86,7 @@ class _Download(io.RawIOBase):
         return True
 
     def seekable(self) -> bool:
-        return self._file.has_ranges
+        return self._file.has_ranges and self._file.length is not None
 
     def tell(self) -> int:
         return self._position
