@@ -101,7 +101,7 @@ class Examples:
 
     def describe(self, plan: Plan) -> list[str]:
         count = sum(len(examples.facts) for examples in self.training)
-        sequences = f" in {self.size.examples:,} sequences" if self.size.examples > count else ""
+        sequences = "" if self.size.examples == count else f" in {self.size.examples:,} sequences"
         validated = ", ".join(map(self._describe_validation, self.validations))
         lines = [
             f"{count:,} examples{sequences}, {short(self.size.tokens)} tokens, the longest "

@@ -8,15 +8,14 @@ from typing import Any, NoReturn
 
 from llama_small.reading.formats.records import FormatError, RecordError
 
+VERDICTS = "label kto_tag correct is_correct good is_good accepted desirable reward"
 # By what they hold, the fields that change an example's meaning even when they are short.
 MEANINGFUL = {
     "preference data. To train on the better answers, name them with --prompt-field and --response-field": (
         "chosen rejected chosen_response rejected_response response_chosen response_rejected "
         "preferred_output non_preferred_output"
     ),
-    "a verdict on the response. Keep only the records with good responses": (
-        "label labels kto_tag correct is_correct desirable reward"
-    ),
+    "a verdict on the response. Keep only the records with good responses": (VERDICTS + " labels"),
     "a weight or a loss flag, of which only 0 or 1 on an assistant's turn is supported. Change it": (
         "weight sample_weight loss_weight loss loss_mask mask train"
     ),
@@ -29,13 +28,13 @@ MEANINGFUL = {
         "image images image_url image_path input_image audio audios input_audio video videos"
     ),
     "a part of the example. Write it into the prompt or the response": (
-        "instruction question prompt query input context passage hint history system system_prompt "
-        "system_message messages conversations output response answer completion target"
+        "instruction question prompt query input context passage document text hint history system "
+        "system_prompt system_message messages conversations output response answer completion target"
     ),
 }
 MEANING_OF = {name: meaning for meaning, names in MEANINGFUL.items() for name in names.split()}
 # Where these say yes, the record is trained on just as it would be without them.
-APPROVALS = ("label", "kto_tag", "correct", "is_correct", "desirable", "reward", "weight", "train")
+APPROVALS = (*VERDICTS.split(), "weight", "train")
 TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 # Four words, a short sentence, a long string that is no URL, or a phrase in a script without spaces.
 PROSE = re.compile(

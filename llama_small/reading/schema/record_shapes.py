@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llama_small.config.tuning_settings import Fields
-from llama_small.reading.formats.records import RecordError
+from llama_small.reading.formats.records import FormatError, RecordError
 from llama_small.reading.schema.record_fields import (
     MEANING_OF,
     Record,
@@ -60,9 +60,9 @@ class Conversation:
 
 def conversation_in(values: dict[str, Any], fields: Fields, needs_response: bool = True) -> Conversation:
     record = Record(values, fields.ignored)
-    has_turns = not fields.prompt and record.find(TURN_FIELDS)
     prompt = record.find([fields.prompt] if fields.prompt else [*TURN_FIELDS, *PROMPT_FIELDS])
     response = record.find([fields.response] if fields.response else RESPONSE_FIELDS)
+    has_turns = prompt is not None and not fields.prompt and plain_name(prompt) in TURN_FIELDS
     if not prompt or (needs_response and not response and not has_turns):
         # Preference data has no response, and is refused as what it is.
         if record.find(["rejected"]):
@@ -77,10 +77,14 @@ def conversation_in(values: dict[str, Any], fields: Fields, needs_response: bool
         _add_turns(conversation, _history_turns(history), "history", fields, is_scored=False)
 
     if isinstance(asked, list) or (plain_name(prompt) in TURN_FIELDS and is_filled(asked)):
-        is_whole = not response or _ends_with_response(asked)
-        _add_turns(conversation, asked, prompt, fields, is_scored=is_whole)
-        if is_whole:  # A further response is a copy, or is refused.
-            response = None
+        if has_turns and _ends_with_response(asked):
+            response = None  # A further response is a copy, or is refused.
+        elif response and _ends_with_response(asked):
+            raise FormatError(
+                f'the turns in "{prompt}" end with a response, so "{response}" has no prompt to answer. Give '
+                'the whole conversation as "messages", with the weight 0 on responses that are only context'
+            )
+        _add_turns(conversation, asked, prompt, fields, is_scored=not response)
     else:
         conversation.add(_user_turn(record, as_text(asked, prompt), prompt), is_scored=False)
         is_named_so = (plain_name(prompt), plain_name(response or "")) == ("prompt", "completion")

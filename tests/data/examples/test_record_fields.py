@@ -99,6 +99,11 @@ def test_preference_data_is_refused_as_what_it_is():
         read(write_records("a.jsonl", [{"prompt": "Q", "chosen": "A", "rejected": "B"}]))
 
 
+def test_a_response_in_the_prompt_is_never_scored_in_place_of_the_completion():
+    with pytest.raises(UserError, match='"completion" has no prompt to answer'):
+        read(write_records("a.jsonl", [{"prompt": [user(), assistant("B")], "completion": "A"}]))
+
+
 def test_a_table_can_hold_turns_as_json():
     with open("a.csv", "w", newline="") as file:
         csv.writer(file).writerows([["id", "messages"], [1, json.dumps([user(), assistant()])]])
