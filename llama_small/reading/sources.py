@@ -51,8 +51,9 @@ class Sources(NamedTuple):
 
 
 def choose_sources(settings: DataSettings) -> Sources:
-    validation, set_aside = _held_out_sources(settings.val_data, settings, ("validation", "test"))
-    test, _ = _held_out_sources(settings.held_out, settings, ("test", "validation"))
+    validation, unused_test = _held_out_sources(settings.val_data, settings, ("validation", "test"))
+    test, unused_validation = _held_out_sources(settings.held_out, settings, ("test", "validation"))
+    set_aside = unused_test + unused_validation
     taken = {file.identity for source in validation + test for file in source.files}
     groups = [(path,) for path in settings.data] if settings.weights else [settings.data]
     weights = settings.weights or (1.0,)
@@ -128,6 +129,11 @@ def _held_out_sources(
         for found in files:
             if found.split == best:
                 chosen[found.location].append(found)
+            elif splits == {best, ""} and best and not found.folder:
+                raise UserError(
+                    f"{found.file.name} is named beside a {best} split, so it may be training text. Name only "
+                    "the split, or pass --no-splits to read both."
+                )
             else:
                 left_out[f"{found.split or 'train'} split"].append(found.file)
         if not best and "train" in splits:

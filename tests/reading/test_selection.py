@@ -201,6 +201,13 @@ def test_each_path_is_scored_on_its_best_split():
     assert scored("d/a/*") == scored(*glob.glob("d/a/*")) == [["a/test/x.txt"]]
 
 
+def test_a_file_that_is_named_beside_a_test_split_is_not_dropped_from_a_score():
+    tree("more.txt", "test.txt")
+    with pytest.raises(UserError, match=r"more\.txt is named beside a test split.*--no-splits"):
+        scored("d/test.txt", "d/more.txt")
+    assert scored("d/test.txt", "d/more.txt", splits=False) == [["test.txt"], ["more.txt"]]
+
+
 @pytest.mark.parametrize("name", ["train.jsonl", "train/a.jsonl", "c4-train.00000.json"])
 def test_training_text_is_scored_only_when_it_is_named(name):
     tree(name, "README.md")
