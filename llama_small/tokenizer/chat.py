@@ -167,8 +167,8 @@ class Chat:
         if not found:
             role = next(message["role"] for message in messages if PLACEHOLDER in message.values())
             raise LostTextError(
-                f"the chat template leaves out text of a {role} message. Write its text into another turn, or pass "
-                "another --template"
+                f"the chat template leaves out text of a {role} message. Write it into another turn, or "
+                "pass another --template"
             )
         return after
 
