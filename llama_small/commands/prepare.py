@@ -18,7 +18,8 @@ def main(arguments: Sequence[str]) -> None:
         "length, which bounds the reading of a huge corpus", LengthSettings, ["epochs", "max_steps"]
     )
     flags = parser.given(arguments)
-    as_json, length = flags.pop("json"), LengthSettings(max_tokens=flags.pop("max_tokens", None))
+    as_json = flags.pop("json")
+    length = LengthSettings(max_tokens=flags.pop("max_tokens", None))
     settings = DataSettings(**flags)
 
     from llama_small.data.text.corpus import open_corpus
@@ -37,9 +38,10 @@ def _table(facts: dict[str, Any]) -> str:
 documents    {facts["documents"]:,}, of which {facts["duplicates"]:,} exact duplicates\
 {" (--dedup drops them)" if facts["duplicates"] else ""}
 tokens       {facts["tokens"]:,} from {short(facts["text_bytes"], "B")} of text: \
-{facts["bytes_per_token"]:.2f} bytes per token with {facts["vocab_size"]:,} pieces
+{facts["bytes_per_token"]:.2f} bytes per token with a vocabulary of {facts["vocab_size"]:,}
 lengths      {lengths} tokens
 validation   {facts["validation_tokens"]:,} tokens; \
 {facts["validation_overlap"]:.1%} of its 16-token runs also occur in training
+left out     {short(facts["left_out"]["in_validation_chars"])} characters, which are validation or test text
 cache        {short(facts["cache_bytes"], "B")} in {facts["cache_dir"]} \
 (`llama-small cache --clear` empties it)"""

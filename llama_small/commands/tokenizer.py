@@ -16,27 +16,26 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_json()
     parser.add_settings("data", DataSettings, without=["tokenizer", "chunk_size", "dedup"])
     flags = parser.given(arguments)
-    out, as_json = Path(flags.pop("out")).expanduser(), flags.pop("json")
+    out = Path(flags.pop("out")).expanduser()
+    as_json = flags.pop("json")
     settings = DataSettings(**flags)
     out = out / "tokenizer.model" if out.is_dir() or not out.suffix else out
 
-    from llama_small.data.text.corpus import corpus_tokenizer
-    from llama_small.data.text.validation import validation_chunk
-    from llama_small.data.token_cache import Cache
-    from llama_small.reading.sources import find_sources
+    from llama_small.data.text.preparation import Preparation
+    from llama_small.reading.sources import choose_sources
 
-    cache, (sources, validation) = Cache(settings.cache_dir), find_sources(settings)
-    chunk = validation_chunk(sources, validation, settings, cache)
-    tokenizer = corpus_tokenizer(sources, chunk, settings, cache)
+    preparation = Preparation(settings, choose_sources(settings))
+    tokenizer = preparation.trained_tokenizer()
     if out.exists() and out.read_bytes() != tokenizer.model:
         raise UserError(f"{out} exists and holds something else. Move it, or pass another --out.")
     with storage.atomically(out) as aside:
         aside.write_bytes(tokenizer.model)
 
-    density = chunk.text_bytes / sum(len(tokenizer.encode(section.text)) for section in chunk.sections())
+    text = preparation.validation_text
+    density = text.text_bytes / sum(len(tokenizer.encode(section.text)) for section in text.sections())
     if as_json:
         print(json.dumps({"path": str(out), "vocab_size": tokenizer.vocab_size, "bytes_per_token": density}))
     else:
         print(
-            f"Wrote {out}: {tokenizer.vocab_size:,} pieces, {density:.2f} bytes per token of validation text."
+            f"Wrote {out}: {tokenizer.vocab_size:,} tokens, {density:.2f} bytes per token of validation text."
         )

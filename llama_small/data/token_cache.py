@@ -130,13 +130,6 @@ class Cache:
             draft.save(write(draft), is_finished=True)
             return draft.saved()
 
-    @contextmanager
-    def entry(self, kind: str, *inputs: object) -> Iterator[Path]:
-        """The entry's path, which may not exist yet. Other processes wait until the block ends."""
-        path = self.folder / f"{kind}-{fingerprint(CACHE_VERSION, *inputs)}"
-        with self._locked(path):
-            yield path
-
     def entries(self) -> list[Path]:
         """Only what we wrote: --cache-dir may be a folder that holds other things."""
         return [path for path in sorted(self.folder.glob("*-*")) if CACHE_ENTRY.fullmatch(path.name)]

@@ -1,14 +1,14 @@
 """The one reader: files to a stream of checked documents, long ones in sections."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.reading.faults import faults_named, not_text, refuse_unless_skipped
 from llama_small.reading.files import DataFile
 from llama_small.reading.formats import read_records
-from llama_small.reading.formats.records import BadRecord, Section
+from llama_small.reading.formats.records import BadRecord, Documents, Section, Text, in_bulk
 
 # When reading a share of each file, don't open one for less than this.
 SMALLEST_READ_CHARS = 1 << 16
@@ -16,19 +16,28 @@ SMALLEST_READ_CHARS = 1 << 16
 
 @dataclass
 class Tally:
-    """What a pass has met so far. At the end of a file, it is all that is needed to go on."""
+    """What a reading has met so far. At the end of a file, it is all that is needed to go on."""
 
     files: int = 0
     documents: int = 0
     empty: int = 0
     bad: int = 0
     duplicates: int = 0
-    in_validation: int = 0
+    in_validation: int = 0  # documents, or stretches of them, that are validation or test text
+    in_validation_chars: int = 0
     unspent_chars: float = 0.0
 
 
 def digest(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+
+
+def one_by_one(texts: Iterable[Text]) -> Iterator[Section]:
+    for text in texts:
+        if isinstance(text, Documents):
+            yield from text.sections()
+        else:
+            yield text
 
 
 class Reader:
@@ -42,15 +51,22 @@ class Reader:
         char_budget: float | None = None,
         on_read: Callable[[int], None] = lambda size: None,
     ) -> None:
-        self.files, self.settings, self.tally = files, settings, Tally()
-        self._max_documents, self._char_budget, self._on_read = max_documents, char_budget, on_read
+        self.files = files
+        self.settings = settings
+        self.tally = Tally()
+        self._max_documents = max_documents
+        self._char_budget = char_budget
+        self._on_read = on_read
 
     def __iter__(self) -> Iterator[Section]:
-        for sections in self.by_file():
-            yield from sections
+        return one_by_one(self.in_bulk())
 
-    def by_file(self) -> Iterator[Iterator[Section]]:
-        """The sections of each file that the tally hasn't counted yet."""
+    def in_bulk(self) -> Iterator[Text]:
+        for texts in self.by_file():
+            yield from texts
+
+    def by_file(self) -> Iterator[Iterator[Text]]:
+        """The text of each file that the tally hasn't counted yet."""
         total_size = sum(file.size or 1 for file in self.files)
         while self.tally.files < len(self.files) and self.tally.documents != self._max_documents:
             file = self.files[self.tally.files]
@@ -62,29 +78,37 @@ class Reader:
                     continue
             yield self._counted(file)
 
-    def _counted(self, file: DataFile) -> Iterator[Section]:
-        tally, document_is_open = self.tally, False
-        for section in self._checked(file):
-            if isinstance(section, BadRecord):
-                tally.bad, document_is_open = tally.bad + 1, False
+    def _counted(self, file: DataFile) -> Iterator[Text]:
+        tally = self.tally
+        document_is_open = False
+        for record in self._checked(file):
+            if isinstance(record, BadRecord):
+                tally.bad += 1
+                document_is_open = False
                 continue
-            if not (section.continues and document_is_open):
+            if isinstance(record, Documents):
+                filled = list(filter(str.strip, record.texts))
+                tally.empty += len(record.texts) - len(filled)
+                tally.documents += len(filled)
+                record = record if len(filled) == len(record.texts) else in_bulk(filled)
+            elif not (record.continues and document_is_open):
                 if tally.documents == self._max_documents:
                     return
-                document_is_open = bool(section.text) and not section.text.isspace()
+                document_is_open = bool(record.text) and not record.text.isspace()
                 if not document_is_open:
                     tally.empty += 1
                     continue
                 tally.documents += 1
-                section = Section(section.text)
-            yield section
+                record = Section(record.text)
+            yield record
             if self._char_budget is not None:
-                tally.unspent_chars -= len(section.text)
+                tally.unspent_chars -= len(record.text)
                 if tally.unspent_chars <= 0:
                     return
 
-    def _checked(self, file: DataFile) -> Iterator[Section | BadRecord]:
-        line, is_text_file = 0, file.type.kind in ("text", "source")
+    def _checked(self, file: DataFile) -> Iterator[Text | BadRecord]:
+        line = 0
+        is_text_file = file.type.kind in ("text", "source")
         with faults_named(file, self.settings, lambda: line):
             for record in read_records(file, self.settings, self._on_read):
                 line = record.line
@@ -92,7 +116,15 @@ class Reader:
                     record = self._encoding_fault(record, is_text_file) or record
                 if isinstance(record, BadRecord):
                     refuse_unless_skipped(record, self.settings)
-                yield record
+                if isinstance(record, Documents) and self._reaches_a_limit(record):
+                    yield from record.sections()
+                else:
+                    yield record
+
+    def _reaches_a_limit(self, documents: Documents) -> bool:
+        if self._max_documents and self.tally.documents + len(documents.texts) >= self._max_documents:
+            return True
+        return self._char_budget is not None and len(documents.text) >= self.tally.unspent_chars
 
     def _encoding_fault(self, section: Section, is_text_file: bool) -> BadRecord | None:
         text = section.text
@@ -103,5 +135,5 @@ class Reader:
             position = error.start
         if position < 0:
             return None
-        line = section.line + is_text_file * text.count("\n", 0, position)
+        line = section.line + (text.count("\n", 0, position) if is_text_file else 0)
         return not_text(text[position], line, self.settings)

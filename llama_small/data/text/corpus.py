@@ -1,45 +1,34 @@
-"""From the data flags to everything that training reads, built once and then found in the cache."""
+"""From the data flags to everything that training reads."""
 
-import shutil
-from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from llama_small import storage
 from llama_small.config.data_settings import DataSettings
 from llama_small.config.plan import Plan, Size
-from llama_small.console import Progress, say, short
-from llama_small.data.batches import Batch, Batches, row_count, rows_in_order, text_batches
+from llama_small.console import say, short, some
+from llama_small.data.batches import Batch, Batches, rows_in_order, sequence_count, text_batches
 from llama_small.data.dataset import ValidationSet
-from llama_small.data.text.chunks import Span, chunks, spans, without_duplicates
-from llama_small.data.text.passages import PASSAGE_CHARS, lowest_by_hash
-from llama_small.data.text.survey import survey
-from llama_small.data.text.token_store import StoreWriter, TokenStore, token_type
-from llama_small.data.text.validation import ValidationChunk, validation_chunk
-from llama_small.data.token_cache import Cache
+from llama_small.data.epochs import Tokens
+from llama_small.data.hashes import shared_runs, small_blocks
+from llama_small.data.text.preparation import Preparation
+from llama_small.data.text.survey import BYTES_PER_TOKEN as BYTES_PER_TOKEN
+from llama_small.data.text.token_store import TokenStore
+from llama_small.data.text.validation import ValidationText
+from llama_small.data.token_cache import Draft, Facts
 from llama_small.data.vocabulary import Vocabulary
 from llama_small.errors import UserError
 from llama_small.hub import tokenizer_path
-from llama_small.reading.documents import Reader, Tally
-from llama_small.reading.sources import Source, find_sources
+from llama_small.reading.sources import Source, Sources, choose_sources
 from llama_small.storage import fingerprint
-from llama_small.tokenizer.bpe_training import DEFAULT_VOCAB_SIZE, sample_bytes, train_tokenizer
+from llama_small.tokenizer.alphabets import byte_tokenizer
 from llama_small.tokenizer.interface import Tokenizer
-from llama_small.tokenizer.json_tokenizer import JsonTokenizer
 from llama_small.tokenizer.loading import load_tokenizer
-from llama_small.tokenizer.sentence_piece import SentencePiece
 
-# A source is read only in part if it is this large on disk and this many times what the run needs.
-HUGE_BYTES = 10**9
-FAR_MORE = 2
-# Cautious guesses, for decisions that come before any reading.
-COMPRESSION_RATIO = 2.5
-BYTES_PER_TOKEN = 4.5
 PROMPT_TOKENS = 12
+OVERLAP_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -47,10 +36,11 @@ class Corpus:
     """A `Dataset` of plain text."""
 
     tokenizer: Tokenizer
-    sources: list[Source]
+    sources: list[Source]  # those that are trained on
     training: list[TokenStore]  # one for each source
-    validation: TokenStore
-    validation_chunk: ValidationChunk
+    validation: TokenStore  # the validation sets, one after the other
+    validation_chunk: ValidationText
+    overlap: float  # the share of the validation text's runs of OVERLAP_TOKENS that occur in training
 
     @property
     def tokens(self) -> int:
@@ -86,29 +76,43 @@ class Corpus:
 
     @property
     def validation_sets(self) -> list[ValidationSet]:
-        def batches(seq_len: int, batch_tokens: int) -> Iterator[Batch]:
-            return rows_in_order(self.validation.blocks(), seq_len, batch_tokens)
+        def batches(tokens: np.ndarray, seq_len: int, batch_tokens: int) -> Iterator[Batch]:
+            return rows_in_order(small_blocks([tokens]), seq_len, batch_tokens)
 
-        return [ValidationSet("validation", len(self.validation.tokens), self.validation.text_bytes, batches)]
+        sets = []
+        first = 0
+        for origin, _, documents, text_bytes in self.validation_chunk.parts:
+            start, stop = self.validation.bounds[[first, first + documents]]
+            first += documents
+            if len(tokens := self.validation.tokens[start:stop]):
+                sets.append(
+                    ValidationSet(origin.source.label, len(tokens), text_bytes, partial(batches, tokens))
+                )
+        return sets
 
     def check_sequence_length(self, seq_len: int) -> None:
         for source, store in zip(self.sources, self.training, strict=True):
-            if not row_count(len(store.tokens), seq_len):
+            if not sequence_count(len(store.tokens), seq_len):
                 raise UserError(
-                    f"{source.name} has too little text: {len(store.tokens):,} tokens, where one row needs "
-                    f"{seq_len + 1:,}. Add text or lower --seq-len."
+                    f"{source.name} has too little text: {len(store.tokens):,} tokens, where one sequence "
+                    f"needs {seq_len + 1:,}. Add text or lower --seq-len."
                 )
 
     def batches(self, plan: Plan) -> Batches:
-        sources = [store.tokens for store in self.training]
+        sources = [Tokens(store.tokens, store.bounds) for store in self.training]
         return text_batches(sources, self.shares, plan.architecture.seq_len, plan.batch_size, plan.seed)
 
     def describe(self, plan: Plan) -> list[str]:
-        held_out = ", held out" * self.validation_chunk.is_held_out
-        lines = [f"{short(self.tokens)} tokens; validation on {short(len(self.validation.tokens))}{held_out}"]
-        for source, store in zip(self.sources, self.training, strict=True) if len(self.sources) > 1 else ():
-            repeats = source.share * plan.tokens / len(store.tokens)
-            lines.append(f"{source.share:.0%} from {source.name}, which is read {repeats:.2f} times")
+        sizes = f"{short(self.tokens)} tokens; validation on {short(len(self.validation.tokens))}"
+        is_held_out = all(part.origin.is_held_out for part in self.validation_chunk.parts)
+        lines = [f"{sizes}, held out" if is_held_out else sizes]
+        if chars := sum(store.tally.in_validation_chars for store in self.training):
+            lines.append(f"{short(chars)} characters are left out of training as validation or test text")
+        lines.append(f"{self.overlap:.1%} of validation's {OVERLAP_TOKENS}-token runs also occur in training")
+        if len(self.sources) > 1:
+            for source, store in zip(self.sources, self.training, strict=True):
+                repeats = source.share * plan.tokens / len(store.tokens)
+                lines.append(f"{source.share:.0%} from {source.label}, which is read {repeats:.2f} times")
         return lines
 
 
@@ -116,133 +120,42 @@ def open_corpus(
     settings: DataSettings,
     token_budget: int | None = None,
     given: Tokenizer | None = None,
-    found: tuple[list[Source], Source | None] | None = None,
+    found: Sources | None = None,
 ) -> Corpus:
-    """`token_budget` is what the run will train on, if that is known without the corpus."""
-    if settings.tokenizer and not given:
-        given = load_tokenizer(tokenizer_path(settings.tokenizer))
-        if isinstance(given, JsonTokenizer):  # A new model has never seen the template of its tokenizer.
-            given = given.with_template(None)
-    cache = Cache(settings.cache_dir)
-    sources, validation_source = found or find_sources(settings)
-    chunk = validation_chunk(sources, validation_source, settings, cache)
-    tokenizer = given or corpus_tokenizer(sources, chunk, settings, cache)
-    training = [_training_store(source, chunk, tokenizer, cache, token_budget) for source in sources]
-    with cache.entry("tokens", chunk.fingerprint, tokenizer.fingerprint) as folder:
-        if not (writer := StoreWriter(folder, tokenizer)).is_finished:
-            unwritten = [] if writer.tally.files else [spans(chunk.sections(), tokenizer)]
-            writer.write(chunks(unwritten, Tally(files=1), settings.chunk_size))
-        validation = TokenStore(folder)
-    if chunk.bad_records:
-        say(f"Skipped {chunk.bad_records:,} bad validation records")
-    return Corpus(tokenizer, sources, training, validation, chunk)
+    """`token_budget` is what the run will train on, if known. A `given` tokenizer overrules the settings."""
+    found = found or choose_sources(settings)
+    tokenizer = given or _ready_tokenizer(settings.tokenizer)
+    preparation = Preparation(settings, found, token_budget)
+    tokenizer = tokenizer or preparation.tokenizer()
+    validation = preparation.validation_store(tokenizer)
+    if bad_records := preparation.validation_text.bad_records:
+        say(f"Skipped {bad_records:,} bad validation records")
+    sources = [source for source in found.training if source.share]
+    training = [preparation.training_store(source, tokenizer) for source in sources]
+    for source, store in zip(sources, training, strict=True):
+        _report_left_out(source, store)
+
+    def measure_overlap(draft: Draft) -> Facts:
+        streams = (store.blocks() for store in training)
+        return {"overlap": shared_runs(validation.blocks(), streams, OVERLAP_TOKENS)}
+
+    stores = [store.fingerprint for store in (validation, *training)]
+    overlap = preparation.cache.open("validation", ("overlap", stores), measure_overlap).facts["overlap"]
+    return Corpus(tokenizer, sources, training, validation, preparation.validation_text, overlap)
 
 
-def corpus_tokenizer(
-    sources: list[Source], chunk: ValidationChunk, settings: DataSettings, cache: Cache
-) -> SentencePiece:
-    """A tokenizer trained on a sample of the training text."""
-    vocab_size = settings.vocab_size or DEFAULT_VOCAB_SIZE
-    origin = [(source.key, source.share) for source in sources]
-    with cache.entry("tokenizer", origin, settings.max_documents, chunk.removal_key, vocab_size) as path:
-        if not path.exists():
-            sample = []
-            for source in sources:
-                trainable = chunk.remove_from(survey(source), Tally())
-                sample += lowest_by_hash(trainable, PASSAGE_CHARS, sample_bytes(vocab_size) * source.share)
-            if not sample:
-                raise _nothing_left(sources[0])
-            say(f"Training a tokenizer of {vocab_size:,} pieces on {short(sum(map(len, sample)))} characters")
-            with storage.atomically(path) as aside:
-                aside.write_bytes(train_tokenizer(sample, vocab_size).model)
-        tokenizer = SentencePiece(path.read_bytes())
-    if tokenizer.vocab_size < vocab_size:
-        say(f"The text is too small for {vocab_size:,} pieces: the tokenizer has {tokenizer.vocab_size:,}")
-    return tokenizer
+def _ready_tokenizer(name: str | None) -> Tokenizer | None:
+    """One that needs no corpus. It is opened first, so that a mistake in its name comes out at once."""
+    if not name or name == "chars":
+        return None
+    return byte_tokenizer() if name == "bytes" else load_tokenizer(tokenizer_path(name)).for_new_model()
 
 
-def _training_store(
-    source: Source, chunk: ValidationChunk, tokenizer: Tokenizer, cache: Cache, token_budget: int | None
-) -> TokenStore:
-    settings = source.settings
-    is_compressed = source.files[0].type.compression or source.files[0].type.kind == "parquet"
-    expected_tokens = source.size * (COMPRESSION_RATIO if is_compressed else 1) / BYTES_PER_TOKEN
-    budget = round(token_budget * source.share) if token_budget else None
-    if (
-        not budget
-        or source.size < HUGE_BYTES
-        or expected_tokens < FAR_MORE * budget
-        or settings.max_documents
-    ):
-        budget = None
-    else:
-        say(f"{source.name} far exceeds the run's {short(budget)} tokens: using the start of each file")
-
-    inputs = (source.key, settings.max_documents, settings.dedup, budget, chunk.removal_key)
-    with cache.entry("tokens", *inputs, tokenizer.fingerprint) as folder:
-        if not (writer := StoreWriter(folder, tokenizer)).is_finished:
-            if not settings.max_documents:
-                left = sum(file.size for file in source.files[writer.tally.files :]) / (source.size or 1)
-                _check_space(cache, left * (budget or expected_tokens), tokenizer)
-            _tokenize(source, chunk, tokenizer, writer, budget)
-        store = TokenStore(folder)
-    if not len(store.tokens):
-        raise _nothing_left(source)
-    _report_left_out(store.tally, chunk)
-    return store
-
-
-def _tokenize(
-    source: Source, chunk: ValidationChunk, tokenizer: Tokenizer, writer: StoreWriter, budget: int | None
-) -> None:
-    settings, finished_files = source.settings, writer.tally.files
-    char_budget = None
-    if budget:
-        sample = lowest_by_hash(survey(source), PASSAGE_CHARS, 1 << 20)
-        chars_per_token = sum(map(len, sample)) / sum(map(len, tokenizer.encode_batch(sample)))
-        # A little more, so that the run doesn't end on repeated text.
-        char_budget = 1.1 * (budget * chars_per_token + chunk.text_bytes)
-    if finished_files:
-        say(f"Keeping the {finished_files:,} files that an earlier pass finished")
-    total = min(source.size, round(char_budget or source.size))
-    with closing(Progress("Tokenizing", total, unit="B")) as progress:
-        reader = Reader(source.files, settings, settings.max_documents, char_budget, progress.advance)
-        if not settings.dedup:  # Finding duplicates takes a second reading of the finished files.
-            reader.tally = writer.tally
-            progress.advance(min(total, sum(file.size for file in source.files[:finished_files])))
-
-        def files() -> Iterator[Iterator[Span]]:
-            seen: set[int] = set()
-            for sections in reader.by_file():
-                if settings.dedup:
-                    sections = without_duplicates(sections, seen, reader.tally)
-                sections = chunk.remove_from(sections, reader.tally)
-                if reader.tally.files <= finished_files:
-                    deque(sections, maxlen=0)
-                yield spans(sections, tokenizer)
-
-        writer.write(chunks(files(), reader.tally, settings.chunk_size))
-
-
-def _check_space(cache: Cache, tokens: float, tokenizer: Tokenizer) -> None:
-    needed, free = tokens * token_type(tokenizer.vocab_size).itemsize, shutil.disk_usage(cache.folder).free
-    if needed > free:
-        raise UserError(
-            f"the tokens need about {short(needed, 'B')}, and {cache.folder} has {short(free, 'B')} free. "
-            "Pass another --cache-dir or a --max-tokens, or run `llama-small cache --clear`."
-        )
-
-
-def _nothing_left(source: Source) -> UserError:
-    return UserError(f"{source.name} has too little text: none is left besides the validation text.")
-
-
-def _report_left_out(tally: Tally, chunk: ValidationChunk) -> None:
-    counts = {
-        "empty": tally.empty,
-        "bad": tally.bad,
-        "duplicate": tally.duplicates,
-        "also in the validation data": 0 if chunk.is_held_out else tally.in_validation,
-    }
+def _report_left_out(source: Source, store: TokenStore) -> None:
+    tally = store.tally
+    counts = {"empty": tally.empty, "bad": tally.bad, "duplicate": tally.duplicates}
     if any(counts.values()):
         say("Documents left out: " + ", ".join(f"{n:,} {reason}" for reason, n in counts.items() if n))
+    if unread := source.files[tally.files :]:
+        size = short(sum(file.size for file in unread), "B")
+        say(f"--max-documents ends before {some([file.name for file in unread])} ({size}), which is not read")

@@ -2,27 +2,56 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
+from llama_small.data.hashes import BLOCK_LENGTH
 from llama_small.reading.documents import digest
-from llama_small.reading.formats.records import Section
+from llama_small.reading.formats.records import Documents, Section, Text
 
 PASSAGE_CHARS = 4096
+
+
+class Bundle(NamedTuple):
+    """Enough sections for numpy to be worth calling."""
+
+    texts: list[str]
+    continuing: list[int]  # the indices of those that continue the previous one's document
+
+
+def bundles(stream: Iterable[Text]) -> Iterator[Bundle]:
+    bundle = Bundle([], [])
+    chars = 0
+    for text in stream:
+        if isinstance(text, Documents):
+            bundle.texts.extend(text.texts)
+        else:
+            if text.continues:
+                bundle.continuing.append(len(bundle.texts))
+            bundle.texts.append(text.text)
+        chars += len(text.text)
+        if chars >= BLOCK_LENGTH:
+            yield bundle
+            bundle = Bundle([], [])
+            chars = 0
+    if bundle.texts:
+        yield bundle
 
 
 def passages(text: str, size: int) -> Iterator[str]:
     """`text` in parts of at most `size` characters that end with a line, or else a word."""
     start = 0
     while len(text) - start > size:
-        earliest, latest = start + size // 2, start + size
+        earliest = start + size // 2
+        latest = start + size
         end = text.rfind("\n", earliest, latest) + 1 or text.rfind(" ", earliest, latest) + 1 or latest
         yield text[start:end]
         start = end
     yield text[start:]
 
 
-def keep_passages(sections: Iterable[Section], size: int, keeps: Callable[[str], bool]) -> Iterator[Section]:
+def _keep_passages(sections: Iterable[Section], size: int, keeps: Callable[[str], bool]) -> Iterator[Section]:
     """The passages that `keeps` accepts. After a gap, a new document starts."""
     unbroken = False
     for section in sections:
@@ -33,26 +62,30 @@ def keep_passages(sections: Iterable[Section], size: int, keeps: Callable[[str],
             unbroken = kept
 
 
-def passage_digest(text: str) -> int:
-    return digest(text.strip())
-
-
-def lowest_by_hash(sections: Iterable[Section], size: int, budget: float) -> list[str]:
+def lowest_by_hash(texts: Iterable[str], size: int, budget: float) -> list[str]:
     """An even sample of distinct passages, of at most `budget` bytes but at least one passage."""
-    parts = (part for section in sections for part in passages(section.text, size) if not part.isspace())
+    parts = (part for text in texts for part in passages(text, size) if not part.isspace())
+    by_hash = {digest(part.strip()): part for part in parts}
+    return first_within((by_hash[hashed] for hashed in sorted(by_hash)), budget)
+
+
+def first_within(texts: Iterable[str], budget: float) -> list[str]:
+    """At most `budget` bytes, but at least one text."""
     chosen: list[str] = []
-    for _, part in sorted({passage_digest(part): part for part in parts}.items()):
-        budget -= len(part.encode())
+    for text in texts:
+        budget -= len(text.encode())
         if budget < 0 and chosen:
             break
-        chosen.append(part)
+        chosen.append(text)
     return chosen
 
 
-def spread_evenly(sections: Iterable[Section], document_bytes: list[int], budget: int) -> Iterator[Section]:
-    """At most `budget` bytes, in passages at even distances. A long document counts as a shorter one."""
-    sizes = np.array(document_bytes)
-    longest = max(_water_level(sizes, budget), 4 * float(np.median(sizes)))
+def spread_evenly(sections: Iterable[Section], sizes: np.ndarray, budget: int) -> Iterator[Section]:
+    """At most `budget` bytes, in passages at even distances. A long document counts as a shorter one.
+
+    `sizes` are the bytes of each document.
+    """
+    longest = max(water_level(sizes, budget), 4 * float(np.median(sizes)))
     counted = np.minimum(sizes, longest)
     rates = iter((counted / sizes * budget / counted.sum()).tolist())
     rate = credit = 0.0
@@ -67,15 +100,16 @@ def spread_evenly(sections: Iterable[Section], document_bytes: list[int], budget
         nonlocal credit
         size = len(passage.encode())
         credit += rate * size
-        earned = credit >= size - 1e-6
-        credit -= size * earned
-        return earned
+        if credit < size - 1e-6:
+            return False
+        credit -= size
+        return True
 
-    return keep_passages(with_rates(), min(PASSAGE_CHARS, max(1, budget // 16)), is_earned)
+    return _keep_passages(with_rates(), min(PASSAGE_CHARS, max(1, budget // 16)), is_earned)
 
 
-def _water_level(sizes: np.ndarray, budget: int) -> float:
-    """The cap on a document's size at which the sizes add up to `budget`."""
+def water_level(sizes: np.ndarray, budget: int) -> float:
+    """The cap at which the sizes add up to `budget`."""
     ascending = np.sort(sizes)
     smaller = np.cumsum(ascending) - ascending
     return float(((budget - smaller) / np.arange(len(sizes), 0, -1)).max())

@@ -1,23 +1,96 @@
-"""A bounded look at a source, for choices that come before tokenizing it."""
+"""A bounded sample of a source, for choices that come before tokenizing it."""
 
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from llama_small.console import Progress
+from llama_small.data.shuffle import mix
+from llama_small.data.text.passages import Bundle, bundles
+from llama_small.data.token_cache import Cache, Draft, Facts
 from llama_small.errors import UserError
 from llama_small.reading.documents import Reader
-from llama_small.reading.formats.records import Section
 from llama_small.reading.sources import Source
 
-# How much text is looked at to hold out validation text and to train a tokenizer.
+# The most that a survey keeps.
 SURVEY_CHARS = 1 << 25
+SURVEY_SECTIONS = 1 << 19
+SEPARATOR = b"\xff"  # No UTF-8 text holds it.
+# A source is read only in part if it is this large on disk and this many times what the run needs.
+HUGE_BYTES = 10**9
+FAR_MORE = 2
+# Cautious guesses, for decisions that come before any reading.
+COMPRESSION_RATIO = 2.5
+BYTES_PER_TOKEN = 4.5
 
 
-def survey(source: Source) -> list[Section]:
-    """A bounded look at the training text: all of it, or the start of every file."""
-    budget, limit = SURVEY_CHARS * source.share, source.settings.max_documents
-    sections, chars = [], 0
-    for section in Reader(source.files, source.settings, limit, char_budget=None if limit else budget):
-        sections.append(section)
-        chars += len(section.text)
-        if limit and chars > budget:
-            break
-    if not sections:
-        raise UserError(f"{source.name} has no text: every document is empty or unreadable.")
-    return sections
+class Survey(NamedTuple):
+    texts: list[str]  # distinct documents, or sections of long ones
+    documents: int  # that were read
+    chars: int  # that were read
+
+
+@dataclass(frozen=True)
+class Surveyor:
+    cache: Cache
+    token_budget: int | None = None  # what the run will train on, if that is known without the corpus
+
+    def key(self, source: Source) -> tuple[object, ...]:
+        """Changes whenever the survey could."""
+        return source.key, source.settings.max_documents, far_exceeds(source, self.token_budget)
+
+    def survey(self, source: Source) -> Survey:
+        """All of the text, or an even sample of it. Of a source that is read in part, each file's start."""
+        entry = self.cache.open(
+            "validation", ("survey", self.key(source)), lambda to: self._write(source, to)
+        )
+        return Survey(list(map(bytes.decode, entry.read("texts").split(SEPARATOR))), **entry.facts)
+
+    def _write(self, source: Source, draft: Draft) -> Facts:
+        settings = source.settings
+        char_budget = SURVEY_CHARS if far_exceeds(source, self.token_budget) else None
+        with closing(Progress("Surveying", char_budget or source.size, unit="B")) as progress:
+            reader = Reader(source.files, settings, settings.max_documents, char_budget, progress.advance)
+            texts, chars = _even_sample(bundles(reader.in_bulk()))
+        if not chars:
+            raise UserError(f"{source.name} has no text: every document is empty or unreadable.")
+        draft.append("texts", SEPARATOR.join(map(str.encode, dict.fromkeys(texts))))
+        return {"documents": reader.tally.documents, "chars": chars}
+
+
+def expected_tokens(source: Source) -> float:
+    is_compressed = source.files[0].type.compression or source.files[0].type.kind == "parquet"
+    return source.size * (COMPRESSION_RATIO if is_compressed else 1) / BYTES_PER_TOKEN
+
+
+def far_exceeds(source: Source, tokens: float | None) -> bool:
+    if not tokens or source.size < HUGE_BYTES or source.settings.max_documents:
+        return False
+    return expected_tokens(source) >= FAR_MORE * tokens
+
+
+def _even_sample(stream: Iterable[Bundle]) -> tuple[list[str], int]:
+    """The sections whose number has a hash under a limit, which sinks as they come. And all characters."""
+    kept: list[str] = []
+    hashes: list[np.ndarray] = []
+    limit = (1 << 64) - 1
+    kept_chars = sections = chars = 0
+    for texts, _ in stream:
+        new_hashes = mix(np.arange(sections, sections + len(texts), dtype=np.uint64))
+        sections += len(texts)
+        chars += sum(map(len, texts))
+        new = list(compress(texts, (new_hashes <= limit).tolist()))
+        kept += new
+        kept_chars += sum(map(len, new))
+        hashes.append(new_hashes[new_hashes <= limit])
+        while kept_chars > SURVEY_CHARS or len(kept) > SURVEY_SECTIONS:
+            limit = limit * 3 // 4
+            all_hashes = np.concatenate(hashes)
+            kept = list(compress(kept, (all_hashes <= limit).tolist()))
+            kept_chars = sum(map(len, kept))
+            hashes = [all_hashes[all_hashes <= limit]]
+    return kept, chars

@@ -1,130 +1,220 @@
-"""The fixed validation chunk, chosen as text so that it is the same for every tokenizer and seed."""
+"""The validation text, chosen before tokenizing so that it is the same for every tokenizer and seed."""
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import compress, islice
+from typing import NamedTuple
 
 import numpy as np
 
-from llama_small import storage
-from llama_small.config.data_settings import DataSettings
+from llama_small.data.shuffle import keyed, permute
 from llama_small.data.text.passages import (
     PASSAGE_CHARS,
-    keep_passages,
+    first_within,
     lowest_by_hash,
-    passage_digest,
     spread_evenly,
+    water_level,
 )
-from llama_small.data.text.survey import survey
-from llama_small.data.token_cache import Cache
+from llama_small.data.text.recurrence import COMMON, Runs
+from llama_small.data.text.sieve import HeldOutText
+from llama_small.data.text.survey import Surveyor
+from llama_small.data.token_cache import Draft, Facts
 from llama_small.errors import UserError
-from llama_small.reading.documents import Reader, Tally
+from llama_small.reading.documents import Reader
 from llama_small.reading.formats.records import SECTION_CHARS, Section
-from llama_small.reading.sources import Source
+from llama_small.reading.sources import Source, Sources
 from llama_small.storage import fingerprint
 
 HELD_OUT_SHARE = 0.05
 # With fewer documents than this, passages are held out: a handful of whole ones would be a poor sample.
 MANY_DOCUMENTS = 1000
+SHORTEST_PASSAGE_CHARS = 128
 
 
-@dataclass(frozen=True)
-class ValidationChunk:
-    folder: Path
-    fingerprint: str
+class Origin(NamedTuple):
+    """Where one validation set comes from."""
+
+    source: Source
+    share: float | None  # of the validation text; None for a --val-data path
+    is_held_out: bool  # from a training source
+
+
+class Part(NamedTuple):
+    """The text of one validation set."""
+
+    origin: Origin
+    sections: int
+    documents: int
     text_bytes: int
-    is_held_out: bool
-    bad_records: int
-    passage_chars: int  # the unit in which training text is compared with it
+
+
+class ValidationText:
+    def __init__(self, sources: Sources, surveyor: Surveyor) -> None:
+        settings = sources.training[0].settings
+        origins = _origins(sources)
+        keys = [(surveyor.key(s) if is_held_out else s.key, share) for s, share, is_held_out in origins]
+        inputs = (keys, settings.val_documents, settings.val_bytes)
+        self._entry = surveyor.cache.open("validation", inputs, lambda to: _write(origins, surveyor, to))
+        facts = self._entry.facts
+        self.fingerprint: str = facts["fingerprint"]
+        self.bad_records: int = facts["bad_records"]
+        self.parts = [Part(origin, *sizes) for origin, sizes in zip(origins, facts["parts"], strict=True)]
+        self.text_bytes = sum(part.text_bytes for part in self.parts)
+        self._given = [*sources.validation, *sources.test]
 
     def sections(self) -> Iterator[Section]:
-        with (self.folder / "text.jsonl").open("rb") as lines:
-            yield from (Section(**json.loads(line)) for line in lines)
+        return (Section(**json.loads(line)) for line in self._entry.read("text.jsonl").splitlines())
 
-    def remove_from(self, sections: Iterable[Section], tally: Tally) -> Iterator[Section]:
-        """Training text without the documents or passages that are validation text."""
+    def held_out(self) -> HeldOutText:
+        """The passages that were held out, and all of the validation and test files."""
+        passages: list[str] = []
+        if any(part.origin.is_held_out for part in self.parts):
+            sections = self.sections()
+            for part in self.parts:
+                texts = [section.text for section in islice(sections, part.sections)]
+                if part.origin.is_held_out:
+                    passages += texts
 
-        def is_trainable(passage: str) -> bool:
-            is_validation = passage_digest(passage) in self._digests
-            tally.in_validation += is_validation
-            return not is_validation
+        def given() -> Iterator[str]:
+            return (section.text for one in self._given for section in Reader(one.files, one.settings))
 
-        return keep_passages(sections, self.passage_chars, is_trainable)
-
-    @cached_property
-    def removal_key(self) -> str:
-        """Changes whenever `remove_from` could give another result."""
-        return fingerprint(sorted(self._digests), self.passage_chars)
-
-    @cached_property
-    def _digests(self) -> frozenset[int]:
-        return frozenset(np.load(self.folder / "digests.npy").tolist())
+        size = self._entry.facts["passage_chars"]
+        key = fingerprint([source.key for source in self._given], passages, size)
+        return HeldOutText(key, given, passages, size)
 
 
-def validation_chunk(
-    training: list[Source], validation: Source | None, settings: DataSettings, cache: Cache
-) -> ValidationChunk:
-    origin = validation.key if validation else ([(s.key, s.share) for s in training], settings.max_documents)
-    with cache.entry("validation", origin, settings.val_documents, settings.val_bytes) as folder:
-        if not folder.exists():
-            with storage.atomically(folder) as aside:
-                aside.mkdir()
-                _build(aside, training, validation, settings)
-        return ValidationChunk(folder, **storage.read_json(folder / "chunk.json"))
+def validation_shares(training: Sequence[Source]) -> list[float]:
+    """Each source's share of the validation text, and of the tokenizer's sample."""
+    if weights := training[0].settings.val_weights:
+        return [weight / sum(weights) for weight in weights]
+    return [source.share for source in training]
 
 
-def _build(folder: Path, training: list[Source], validation: Source | None, settings: DataSettings) -> None:
+def _origins(sources: Sources) -> list[Origin]:
+    splits = {source.split_of: source for source in sources.validation}
+    if None in splits:
+        return [Origin(source, None, is_held_out=False) for source in sources.validation]
+    return [
+        Origin(splits.get(source.label, source), share, is_held_out=source.label not in splits)
+        for source, share in zip(sources.training, validation_shares(sources.training), strict=True)
+        if share
+    ]
+
+
+class _Files:
+    """What validation files have to offer."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        sizes = array("q")
+        for section in (reader := Reader(source.files, source.settings)):
+            earlier = sizes.pop() if section.continues else 0
+            sizes.append(earlier + len(section.text.encode()))
+        if not sizes:
+            raise UserError(f"there is no validation text in {source.name}.")
+        self.bad_records = reader.tally.bad
+        self.documents = len(sizes)
+        self._sizes = np.array(sizes)
+        self._is_chosen = np.full(len(sizes), True)
+
+    def limit_documents(self, most: int) -> int:
+        """Returns the bytes that are left."""
+        self._is_chosen = permute(np.arange(self.documents), self.documents, keyed(0)) < most
+        return int(self._sizes[self._is_chosen].sum())
+
+    def within(self, budget: int) -> Iterator[Section]:
+        sizes = self._sizes[self._is_chosen]
+        return spread_evenly(self._chosen(), sizes, budget) if sizes.sum() > budget else self._chosen()
+
+    def _chosen(self) -> Iterator[Section]:
+        document = -1
+        for section in Reader(self._source.files, self._source.settings):
+            document += not section.continues
+            if self._is_chosen[document]:
+                yield section
+
+
+class _Passages:
+    """What a training source has to offer: its passages or documents with the lowest hashes."""
+
+    bad_records = 0
+
+    def __init__(self, survey: list[str], size: int, budget: float) -> None:
+        allowed = HELD_OUT_SHARE * sum(map(len, survey))
+        candidates = lowest_by_hash(survey, size, min(allowed, budget))
+        # Holding out boilerplate, or a twentieth of each of many copies, would gut the training text.
+        copies = Runs(candidates).census(survey).copies
+        usual = float(np.median(copies))
+        self._texts = first_within(compress(candidates, copies < COMMON * usual), allowed / usual)
+        self.documents = len(self._texts)
+
+    def limit_documents(self, most: int) -> int:
+        """Returns the bytes that are left."""
+        del self._texts[most:]
+        return sum(len(text.encode()) for text in self._texts)
+
+    def within(self, budget: int) -> Iterator[Section]:
+        return map(Section, first_within(self._texts, budget))
+
+
+def _write(origins: list[Origin], surveyor: Surveyor, draft: Draft) -> Facts:
+    settings = origins[0].source.settings
     budget = settings.val_bytes if isinstance(settings.val_bytes, int) else 1 << 62
-    documents: Callable[[], Reader | list[Section]]
-    if validation:
-        passage_chars = SECTION_CHARS
-        documents = lambda: Reader(validation.files, settings, settings.val_documents)  # noqa: E731
-    else:
-        passage_chars, held_out = _hold_out(training, budget, settings.val_documents)
-        documents = held_out.copy
+    size = _passage_chars([origin.source for origin in origins if origin.is_held_out], surveyor, budget)
+    offers = [
+        _Passages(surveyor.survey(source).texts, size, budget * (share or 1))
+        if is_held_out
+        else _Files(source)
+        for source, share, is_held_out in origins
+    ]
+    budgets = _divide(offers, [origin.share for origin in origins], settings.val_documents, budget)
 
-    document_bytes: list[int] = []
-    digests = set()
-    for section in (first_pass := documents()):
-        earlier = document_bytes.pop() if section.continues else 0
-        document_bytes.append(earlier + len(section.text.encode()))
-        digests.add(passage_digest(section.text))
-    np.save(folder / "digests.npy", np.array(sorted(digests), dtype=np.uint64))
-
-    is_too_long = sum(document_bytes) > budget
-    hashed, text_bytes = hashlib.sha256(), 0
-    with (folder / "text.jsonl").open("wb") as lines:
-        for section in spread_evenly(documents(), document_bytes, budget) if is_too_long else documents():
-            line = json.dumps({"text": section.text, "continues": section.continues}).encode() + b"\n"
-            lines.write(line)
-            hashed.update(line)
-            text_bytes += len(section.text.encode())
-    if not text_bytes:
-        raise UserError(f"there is no validation text in {(validation or training[0]).name}.")
-    description = {
+    hashed = hashlib.sha256()
+    parts = []
+    for offer, its_budget in zip(offers, budgets, strict=True):
+        sections = offer.within(max(1, round(its_budget)))
+        count = documents = text_bytes = 0
+        while some := list(islice(sections, 256)):
+            lines = "".join(json.dumps({"text": s.text, "continues": s.continues}) + "\n" for s in some)
+            draft.append("text.jsonl", lines.encode())
+            hashed.update(lines.encode())
+            count += len(some)
+            documents += sum(not section.continues for section in some)
+            text_bytes += sum(len(section.text.encode()) for section in some)
+        parts.append((count, documents, text_bytes))
+    if not any(count for count, _, _ in parts):
+        raise UserError(f"there is no validation text in {origins[0].source.name}. Raise --val-bytes.")
+    return {
         "fingerprint": hashed.hexdigest()[:24],
-        "text_bytes": text_bytes,
-        "is_held_out": validation is None,
-        "bad_records": first_pass.tally.bad if isinstance(first_pass, Reader) else 0,
-        "passage_chars": passage_chars,
+        "parts": parts,
+        "bad_records": sum(offer.bad_records for offer in offers),
+        "passage_chars": size,
     }
-    storage.write_json(folder / "chunk.json", description)
 
 
-def _hold_out(training: list[Source], budget: int, most: int) -> tuple[int, list[Section]]:
-    """The size of a passage, and the passages or documents with the lowest hashes."""
-    surveyed = [section for source in training for section in survey(source)]
-    chars = sum(len(section.text) for section in surveyed)
-    has_many = sum(not section.continues for section in surveyed) >= MANY_DOCUMENTS
-    if has_many:
-        size = min(max(chars // 100, 1024), SECTION_CHARS)
-    else:
-        size = min(max(chars // MANY_DOCUMENTS, 128), PASSAGE_CHARS)
-    held_out = []
-    for source in training:
-        source_budget = min(HELD_OUT_SHARE * sum(len(s.text) for s in survey(source)), budget * source.share)
-        held_out += lowest_by_hash(survey(source), size, source_budget)[: max(1, int(most * source.share))]
-    return size, [Section(text) for text in held_out]
+def _divide(
+    offers: Sequence[_Files | _Passages], shares: list[float | None], documents: int, budget: int
+) -> list[float]:
+    """Divides the documents among the offers, and returns the bytes that each may give."""
+    if weights := [share for share in shares if share]:
+        pairs = list(zip(offers, weights, strict=True))
+        # The scarcest source sets the total, since more of the others would outweigh it in the loss.
+        totals = [offer.limit_documents(max(1, int(documents * share))) / share for offer, share in pairs]
+        return [min(budget, *totals) * share for share in weights]
+    # --val-data paths get equal parts, and what a small one leaves goes to the others.
+    most = max(1, int(water_level(np.array([offer.documents for offer in offers]), documents)))
+    sizes = np.array([offer.limit_documents(most) for offer in offers])
+    return [water_level(sizes, budget)] * len(offers)
+
+
+def _passage_chars(sources: list[Source], surveyor: Surveyor, budget: int) -> int:
+    documents = chars = 0
+    for source in sources:
+        survey = surveyor.survey(source)
+        documents += survey.documents
+        chars += survey.chars
+    if documents >= MANY_DOCUMENTS:
+        return min(max(chars // 100, 1024), SECTION_CHARS, budget)
+    return min(max(chars // MANY_DOCUMENTS, SHORTEST_PASSAGE_CHARS), PASSAGE_CHARS, budget)

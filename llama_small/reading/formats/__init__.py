@@ -2,14 +2,15 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.errors import UserError
 from llama_small.reading.files import COLUMNAR_KINDS, DAMAGE, RECORD_KINDS, DataFile, Kind
 from llama_small.reading.formats.columns import columnar_objects
-from llama_small.reading.formats.json_records import json_objects
+from llama_small.reading.formats.json_records import Lines, json_groups
 from llama_small.reading.formats.records import FormatError, Objects, Record, wrong_encoding
 from llama_small.reading.formats.tables import csv_objects
 from llama_small.reading.formats.text import read_text
@@ -36,8 +37,8 @@ def read_records(file: DataFile, settings: DataSettings, on_read: Callable[[int]
     kind, wanted = kind_of(file), settings.text_field
     with file.open(on_read) as stream:
         if kind in RECORD_KINDS:
-            objects = _objects(stream, file, kind, settings, [wanted], is_for_text=True)
-            yield from texts(objects, wanted, cell_may_be_text if kind == "csv" else value_may_be_text)
+            groups = _groups(stream, file, kind, settings, [wanted], is_for_text=True)
+            yield from texts(groups, wanted, cell_may_be_text if kind == "csv" else value_may_be_text)
         else:
             yield from read_text(_decoded(stream, kind, settings), settings.split_on)
 
@@ -47,31 +48,33 @@ def read_fields(file: DataFile, settings: DataSettings, telling_names: Sequence[
     # JSON Lines are often saved as .txt.
     kind = _sniff(file) if file.type.kind == "text" else kind_of(file)
     with file.open() as stream:
-        yield from _objects(stream, file, kind, settings, telling_names, is_for_text=False)
+        yield from chain.from_iterable(
+            _groups(stream, file, kind, settings, telling_names, is_for_text=False)
+        )
 
 
 def kind_of(file: DataFile) -> Kind:
     return _sniff(file) if file.type.kind == "unknown" else file.type.kind
 
 
-def _objects(
+def _groups(
     stream: io.BufferedReader,
     file: DataFile,
     kind: Kind,
     settings: DataSettings,
     telling_names: Sequence[str | None],
     is_for_text: bool,
-) -> Objects:
+) -> Iterable[Lines | Objects]:
     def text_column(holds_text: dict[str, bool]) -> str:
         return choose_field(holds_text, settings.text_field)
 
     if kind in COLUMNAR_KINDS:
-        return columnar_objects(stream, kind, text_column if is_for_text else None)
+        return [columnar_objects(stream, kind, text_column if is_for_text else None)]
     text = _decoded(stream, kind, settings)
     if kind == "csv":
-        return csv_objects(text, telling_names, settings.csv_quotes, tabs_first=file.type.suffix == "tsv")
+        return [csv_objects(text, telling_names, settings.csv_quotes, tabs_first=file.type.suffix == "tsv")]
     if kind == "json":
-        return json_objects(text, settings.text_field, keeps_spelling=not is_for_text)
+        return json_groups(text, settings.text_field, keeps_spelling=not is_for_text)
     raise FormatError("plain text, where records with fields are needed: JSON, CSV, Parquet or Arrow")
 
 

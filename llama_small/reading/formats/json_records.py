@@ -3,16 +3,20 @@
 import json
 import re
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import IO, Any
 
 from llama_small.reading.formats.records import (
     LARGEST_RECORD_CHARS,
+    SECTION_CHARS,
     TOO_LARGE,
     USUAL_FIELDS,
     BadRecord,
+    Documents,
     FormatError,
     Objects,
     as_fields,
+    in_bulk,
 )
 
 BLOCK_CHARS = 1 << 16
@@ -30,45 +34,74 @@ class Number(float):
         return self._spelling
 
 
-def json_objects(stream: IO[str], bare_field: str | None, keeps_spelling: bool) -> Objects:
-    """A bare string is a record that has only `bare_field`."""
+class Lines:
+    """Some lines of a JSON Lines file."""
+
+    def __init__(self, text: str, line: int, decoder: json.JSONDecoder, bare_field: str | None) -> None:
+        self._text = text.removesuffix("\n")
+        self._first_line = line
+        self._decoder = decoder
+        self._bare_field = bare_field
+        self.count = self._text.count("\n") + 1
+
+    def __iter__(self) -> Objects:
+        for line, text in enumerate(self._text.split("\n"), self._first_line):
+            if len(text) > LARGEST_RECORD_CHARS:
+                yield line, BadRecord(TOO_LARGE, line)
+            elif record := text.lstrip("\ufeff").strip():
+                try:
+                    value, end = self._decoder.raw_decode(record)  # twice as fast as decode()
+                    if end < len(record):
+                        value = BadRecord("broken JSON (more text follows the record)", line)
+                except (ValueError, RecursionError) as error:
+                    value = BadRecord(_broken(error), line)
+                yield line, _as_object(value, line, self._bare_field)
+
+    def documents(self, field: str, must_be_alone: bool) -> Documents | None:
+        """The field's text in all records at once, or None if any of them needs a closer look."""
+        if len(self._text) > SECTION_CHARS or self._text.count(f'"{field}"') != self.count:
+            return None
+        try:
+            records = json.loads("[" + self._text.replace("\n", ",\n") + "]")
+            documents = in_bulk(list(map(itemgetter(field), records)), self._first_line + self.count - 1)
+        except (ValueError, RecursionError, KeyError, TypeError):
+            return None
+        if len(records) != self.count or (must_be_alone and max(map(len, records)) > 1):
+            return None
+        return documents if documents.is_faultless() else None
+
+
+def json_groups(stream: IO[str], bare_field: str | None, keeps_spelling: bool) -> Iterator[Lines | Objects]:
+    """The records, in groups. A bare string is a record that has only `bare_field`."""
     decoder = json.JSONDecoder(object_pairs_hook=as_fields, parse_float=Number if keeps_spelling else float)
     line = 1
-    while (start := stream.readline(BLOCK_CHARS)).isspace():
-        line += start.count("\n")
-    spans_lines = start.lstrip().startswith("[") or start.strip() == "{"
-    values = _Scanner(stream, start, line, decoder) if spans_lines else _lines(stream, start, line, decoder)
-    for line, value in values:
-        if isinstance(value, (dict, BadRecord)):
-            yield line, value
-        elif isinstance(value, str | None):
-            yield line, {bare_field or USUAL_FIELDS[0]: value}
-        else:
-            yield line, BadRecord(f"expected a JSON object, found {value!r:.40}", line)
+    while (text := stream.readline(BLOCK_CHARS)).isspace():
+        line += text.count("\n")
+    if text.lstrip().startswith("[") or text.strip() == "{":
+        yield ((at, _as_object(value, at, bare_field)) for at, value in _Scanner(stream, text, line, decoder))
+        return
+    while text:
+        if not text.endswith("\n"):
+            text += stream.readline(LARGEST_RECORD_CHARS + 1)
+        yield (lines := Lines(text, line, decoder, bare_field))
+        line += lines.count
+        while text and not text.endswith("\n"):  # the rest of a record that is too large
+            text = stream.readline(BLOCK_CHARS)
+        text = stream.read(SECTION_CHARS // 2)
+
+
+def _as_object(value: Any, line: int, bare_field: str | None) -> dict[str, Any] | BadRecord:
+    if isinstance(value, (dict, BadRecord)):
+        return value
+    if isinstance(value, str | None):
+        return {bare_field or USUAL_FIELDS[0]: value}
+    return BadRecord(f"expected a JSON object, found {value!r:.40}", line)
 
 
 def _broken(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "a record nests deeper than the limit of about 1,000 levels"
     return f"broken JSON ({getattr(error, 'msg', error)})"
-
-
-def _lines(stream: IO[str], start: str, line: int, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
-    text = start if start.endswith("\n") else start + stream.readline(LARGEST_RECORD_CHARS + 1)
-    while text:
-        if len(text) > LARGEST_RECORD_CHARS:
-            yield line, BadRecord(TOO_LARGE, line)
-            while text and not text.endswith("\n"):
-                text = stream.readline(BLOCK_CHARS)
-        elif record := text.lstrip("\ufeff").strip():
-            try:
-                value, end = decoder.raw_decode(record)  # twice as fast as decode() on short records
-                if end < len(record):
-                    value = BadRecord("broken JSON (more text follows the record)", line)
-            except (ValueError, RecursionError) as error:
-                value = BadRecord(_broken(error), line)
-            yield line, value
-        text, line = stream.readline(LARGEST_RECORD_CHARS + 1), line + 1
 
 
 class _Scanner:

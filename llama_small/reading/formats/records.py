@@ -22,6 +22,24 @@ class Section(NamedTuple):
     line: int = 0
 
 
+class Documents(NamedTuple):
+    """Whole documents of at most a section each. Python's work on each would exceed the tokenizer's."""
+
+    texts: list[str]
+    text: str  # all of them, joined
+    line: int = 0  # of the last
+
+    def sections(self) -> Iterator[Section]:
+        return (Section(text, line=self.line) for text in self.texts)
+
+    def is_faultless(self) -> bool:
+        """If not, they must be read one by one, so that the line at fault can be named."""
+        try:
+            return b"\0" not in self.text.encode()
+        except UnicodeEncodeError:
+            return False
+
+
 class BadRecord(NamedTuple):
     """A record that can't be read, but after which reading can go on."""
 
@@ -29,7 +47,8 @@ class BadRecord(NamedTuple):
     line: int
 
 
-Record = Section | BadRecord
+Text = Section | Documents
+Record = Text | BadRecord
 Objects = Iterator[tuple[int, dict[str, Any] | BadRecord]]  # records with their fields, after their line
 
 
@@ -53,6 +72,10 @@ def wrong_encoding(encoding: str) -> str:
 
 def damaged(error: Exception) -> str:
     return f"the file is cut short or damaged ({str(error).rstrip('.')}). Fetch it again"
+
+
+def in_bulk(texts: list[str], line: int = 0) -> Documents:
+    return Documents(texts, "".join(texts), line)
 
 
 def sections(text: str, line: int, continues: bool = False) -> Iterator[Section]:

@@ -1,12 +1,13 @@
 """From records with fields to the text in one of them."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain, islice
 from typing import Any
 
 from llama_small.console import say
+from llama_small.reading.formats.json_records import Lines
 from llama_small.reading.formats.records import (
     LARGEST_RECORD_CHARS,
     REPEATED,
@@ -14,6 +15,7 @@ from llama_small.reading.formats.records import (
     TOO_LARGE,
     USUAL_FIELDS,
     BadRecord,
+    Documents,
     FormatError,
     Objects,
     Record,
@@ -49,8 +51,19 @@ def choose_field(holds_text: Mapping[str, bool], wanted: str | None, line: int =
 
 
 def texts(
-    objects: Objects, wanted: str | None, may_be_text: Callable[[Any], bool] = value_may_be_text
+    groups: Iterable[Lines | Objects], wanted: str | None, may_be_text: Callable[[Any], bool]
 ) -> Iterator[Record]:
+    field = None
+
+    def one_by_one_or_in_bulk() -> Iterator[tuple[int, Any]]:
+        """In bulk only once the field is chosen."""
+        for group in groups:
+            if field and isinstance(group, Lines) and (documents := group.documents(field, is_guess)):
+                yield documents.line, documents
+            else:
+                yield from group
+
+    objects = one_by_one_or_in_bulk()
     first_line, first = next(objects, (0, None))
     while isinstance(first, BadRecord):
         yield first
@@ -68,7 +81,7 @@ def texts(
     is_guess = not find_field([field], wanted)
 
     for line, record in chain(ahead, objects):
-        if isinstance(record, BadRecord):
+        if isinstance(record, (Documents, BadRecord)):
             yield record
         elif is_guess and any(may_be_text(value) for name, value in record.items() if name != field):
             if find_field(list(record), None):  # The usual field is missing from the first records.
