@@ -3,6 +3,7 @@
 A tokenizer may rewrite a character, as NFKC and lower case do, and may remove whitespace between words.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from llama_small.console import say
 from llama_small.errors import UserError
 
+BLANK = re.compile(r"[\s\u2581]*")  # with SentencePiece's mark for a space
 MOST_SHOWN = 8
 SHOWN_CHARS = 20
 Ids = TypeVar("Ids")
@@ -89,7 +91,11 @@ class Coverage(ABC):
             )
 
     def _may_drop(self, character: str) -> bool:
-        return not character.isspace() and self._normalize(f"a{character}a") == self._normalize("aa")
+        return self._is_dropped(character)
+
+    def _is_dropped(self, character: str) -> bool:
+        """Wherever it stands, unless in an added token."""
+        return not BLANK.fullmatch(character) and bool(BLANK.fullmatch(self._normalize(character)))
 
     @abstractmethod
     def _normalize(self, text: str) -> str: ...
@@ -132,10 +138,12 @@ class JsonCoverage(Coverage):
 
     def _may_drop(self, character: str) -> bool:
         is_split_off = not character.isspace() and not self._symbols(character)
-        return super()._may_drop(character) or is_split_off or self._is_skipped(character)
+        return is_split_off or self._is_dropped(character)
 
-    def _is_skipped(self, character: str) -> bool:
-        return self._skips_unknown and not all(map(self._tokenizer.model.tokenize, self._symbols(character)))
+    def _is_dropped(self, character: str) -> bool:
+        if self._skips_unknown and not all(map(self._tokenizer.model.tokenize, self._symbols(character))):
+            return True
+        return super()._is_dropped(character)
 
     def _symbols(self, character: str) -> str:
         """What the vocabulary is asked for."""
@@ -156,7 +164,7 @@ class JsonCoverage(Coverage):
             in_added_token[start:end] = token_id in self._added_ids
         # A doubtful character can be kept in company, as the l of Cl is. Skipping shifts a word's offsets.
         is_kept = {
-            character: in_added_token if self._is_skipped(character) else in_token
+            character: in_added_token if self._is_dropped(character) else in_token
             for character in self._doubtful.intersection(text)
         }
         lost = (place for place, c in enumerate(text) if c in is_kept and not is_kept[c][place])

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from llama_small import storage
+from llama_small.errors import UserError
 from llama_small.file_names import CONFIG_FILE
 from llama_small.tokenizer.interface import SPACE, listed
 
@@ -23,23 +24,28 @@ class Sidecars:
         config = _optional(folder / "tokenizer_config.json")
         older = _optional(folder / "special_tokens_map.json")
         self.config = older | config if "added_tokens_decoder" in config else config | older
-        self.named_roles = {role: _content(self.config[role]) for role in ROLES if self.config.get(role)}
         self.generation_config = _optional(folder / "generation_config.json")
         stops = self.generation_config.get("eos_token_id")
         if stops is None:
             stops = _optional(folder / CONFIG_FILE).get("eos_token_id")
         self.stops = tuple(listed(stops))
-        self.chat_template = _chat_template(folder, self.config)
-        self._older_added = _optional(folder / "added_tokens.json")
+        try:
+            self.named_roles = {role: _content(self.config[role]) for role in ROLES if self.config.get(role)}
+            self.chat_template = _chat_template(folder, self.config)
+            self.added_tokens = self._added_tokens(_optional(folder / "added_tokens.json"))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"the tokenizer's settings in {folder} are not in transformers' format ({error!r}). "
+                "Save them again with save_pretrained."
+            ) from None
 
-    @property
-    def added_tokens(self) -> list[dict[str, Any]]:
+    def _added_tokens(self, older: dict[str, int]) -> list[dict[str, Any]]:
         """As a tokenizer.json lists them."""
         special = self._special_tokens
         if "added_tokens_decoder" in self.config:
             by_id = {int(index): token for index, token in self.config["added_tokens_decoder"].items()}
         else:
-            by_id = {i: {"content": t, "special": t in special} for t, i in self._older_added.items()}
+            by_id = {i: {"content": t, "special": t in special} for t, i in older.items()}
         return [added_token(index, **by_id[index]) for index in sorted(by_id)]
 
     @property

@@ -45,6 +45,9 @@ MAKERS = {
         normalizer=normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
     ),
     "filters": lambda: letters(normalizer=normalizers.Replace(Regex("[^abc]"), "")),
+    "blanks": lambda: json_tokenizer(
+        models.BPE(ids_of("ab "), []), normalizer=normalizers.Replace(Regex("[^ab]"), " ")
+    ),
     "lacks bytes": lambda: json_tokenizer(
         models.BPE(ids_of(b for i, b in enumerate(BYTE_SPELLINGS) if i not in (0x04, 0xA9)), []),
         pre_tokenizer=pre_tokenizers.ByteLevel(add_prefix_space=False),
@@ -73,6 +76,7 @@ MAKERS = {
         ("filters", "a b", "ab7", "'7'"),
         ("lacks bytes", "è\x05", "a\x04b", r"'\x04' (U+0004)"),
         ("lacks bytes", "è\x05", "èé", "'é'"),
+        ("blanks", "a\tb", "aжb", "'ж'"),
         ("atoms", "CClC", "CCllC", "'l'"),
         ("words", "do re\n<unk>", "do red re", "'red'"),
         ("words, no <unk>", "do re", "do red re", "'red'"),

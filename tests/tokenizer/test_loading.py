@@ -99,10 +99,16 @@ def test_tokens_added_beside_a_lone_sentencepiece_model_are_used(llama, config, 
     assert Chat(ours).prompt(CHAT).count(501) == 3
 
 
-def test_an_added_token_that_cannot_have_its_id_is_refused(llama):
-    files = {"tokenizer.model": llama.model, "added_tokens.json": {"<|end|>": 507}}
-    with pytest.raises(UserError, match="id 507, but the vocabulary puts it at 500"):
-        load_tokenizer(write_files("theirs", files))
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ({"added_tokens.json": {"<|end|>": 507}}, "id 507, but the vocabulary puts it at 500"),
+        ({"tokenizer_config.json": {"added_tokens_decoder": {500: {}}}}, "not in transformers' format"),
+    ],
+)
+def test_added_tokens_that_cannot_be_used_are_refused(llama, files, said):
+    with pytest.raises(UserError, match=said):
+        load_tokenizer(write_files("theirs", files | {"tokenizer.model": llama.model}))
 
 
 @pytest.mark.parametrize(
