@@ -57,9 +57,6 @@ class Tokenizer(ABC):
         """Like `encode`, on all cores."""
         return self.encode_joined({}, texts).split()
 
-    def encode_after(self, contexts: dict[int, str], texts: list[str]) -> list[NDArray[np.int32]]:
-        return self.encode_joined(contexts, texts).split()
-
     def encode_joined(self, contexts: dict[int, str], texts: list[str]) -> Joined:
         """The text at each index of `contexts` goes on from that context, whose own ids are left out.
 
