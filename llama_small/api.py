@@ -2,7 +2,7 @@
 
 from llama_small.api import load, train
 
-model = load(train(data="corpus/", max_tokens=1e6).folder)
+model = load(train(data="corpus/", max_tokens=1e6))
 print(model.generate("Once upon a time", temperature=0), model.evaluate("test.txt"))
 """
 
@@ -19,8 +19,9 @@ import torch
 from llama_small.config.data_settings import READING_SETTINGS, DataSettings
 from llama_small.config.fields import refuse_unknown
 from llama_small.config.generation_settings import GGUF_TYPES, GenerationSettings, ScoringSettings
+from llama_small.config.own_code import OwnCode, is_own_code
 from llama_small.config.saved import settings_from_config
-from llama_small.config.settings import ExecutionSettings, Settings, names_in
+from llama_small.config.settings import ExecutionSettings, ModelSettings, Settings, names_in
 from llama_small.errors import UserError, require
 from llama_small.execution.hardware import choose_device, prepare_hardware
 from llama_small.generation.generator import Completion, Generator, Prompt
@@ -38,7 +39,8 @@ ANSWER_TOKENS = 400
 
 class Model:
     def __init__(self, stored: StoredModel, execution: ExecutionSettings) -> None:
-        self.stored, self._execution = stored, execution
+        self.stored = stored
+        self._execution = execution
 
     def generate(self, prompt: Prompt = "", *, raw: bool = False, **settings: Any) -> str:
         """The text after a prompt, or the response to a conversation."""
@@ -61,7 +63,7 @@ class Model:
 
         refuse_unknown(
             settings,
-            [*READING_SETTINGS, *names_in(ScoringSettings), "compile", "micro_batch_size"],
+            [*READING_SETTINGS, *names_in(ScoringSettings), "compile", "micro_batch_size", "cache_dir"],
             "the loss",
         )
         execution = ExecutionSettings.among(vars(self._execution) | settings)
@@ -75,6 +77,7 @@ class Model:
         from llama_small.evaluation.tasks.checked_answers import read_problems, score_task
 
         known = [*READING_SETTINGS, *names_in(GenerationSettings), "prompt_field", "response_field"]
+        known += ["ignore_fields", "cache_dir"]
         refuse_unknown(settings, known, "a task")
         if task not in TASKS:
             raise UserError(f"no task {task!r}: choose from {', '.join(TASKS)}.")
@@ -99,10 +102,13 @@ class Model:
         return Generator(self.stored, prepare_hardware(replace(self._execution, compile=False), device))
 
 
-def load(model: Location, *, device: str = "auto", precision: str = "auto") -> Model:
-    """A run folder (its `best/`), a model folder, a checkpoint or a Hub name."""
+def load(model: Location, *, variant: Any = "none", device: str = "auto", precision: str = "auto") -> Model:
+    """A run (its `best/`), a model folder, a checkpoint or a Hub name."""
+    reference = ModelSettings(variant=variant).variant
     execution = ExecutionSettings(device=device, precision=precision)
-    return Model(StoredModel(fspath(model)), execution)
+    return Model(
+        StoredModel(fspath(model), OwnCode(reference) if is_own_code(reference) else None), execution
+    )
 
 
 def train(config: Location | None = None, **settings: Any) -> "Result":

@@ -6,13 +6,21 @@ import importlib.util
 class UserError(Exception):
     """Bad flags or data. The message names the place, the cause and the way out."""
 
-    label, exit_code = "error", 2
+    label = "error"
+    exit_code = 2
 
 
 class DivergedError(UserError):
     """Training blew up. What was saved before it did is intact."""
 
     exit_code = 3
+
+    def __init__(self, reason: str, advice: str) -> None:
+        super().__init__(reason, advice)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
 
 
 def require(extra: str, purpose: str) -> None:

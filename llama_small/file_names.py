@@ -9,6 +9,10 @@ WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+TOKENIZER_JSON = "tokenizer.json"
+SENTENCE_PIECE_FILE = "tokenizer.model"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+GENERATION_CONFIG = "generation_config.json"
 MODEL_CARD = "README.md"
 
 # A checkpoint is a model folder with these.
@@ -24,6 +28,7 @@ BEST = "best"
 FINAL = "final"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
+OWN_CODE = "source"
 DEFAULT_RUNS = "runs"
 
 # A study, and a report.

@@ -12,7 +12,7 @@ from typing import Any
 
 from llama_small.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -61,7 +61,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold a JSON object.")
-    if content.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    if content.pop("format_version", FORMAT_VERSION) not in range(1, FORMAT_VERSION + 1):
         raise NewerFormatError(f"{path} was written by a newer llama_small. Upgrade to open it.")
     return content
 

@@ -3,24 +3,31 @@
 import json
 import os
 import random
+import signal
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 
+from llama_small.api import load
 from llama_small.config.data_settings import DataSettings
 from llama_small.config.fields import as_arguments
 from llama_small.config.settings import Settings
 from llama_small.execution.hardware import prepare_hardware
-from llama_small.model.llama import Llama, weight_shapes
-from llama_small.model_io.stored_model import StoredModel
+from llama_small.model.building import model_with
+from llama_small.model.llama import Llama
 from llama_small.parallel.choice import choose_layout
 from llama_small.parallel.world import World
 from llama_small.reading.documents import Reader
-from llama_small.reading.sources import find_sources
+from llama_small.reading.sources import choose_sources
 from llama_small.run.start import train
-from llama_small.training.experiment import Experiment, open_data
+from llama_small.training.experiment import Experiment
+from llama_small.training.request import Request
+from llama_small.training.signals import StoppedError
 from llama_small.training.step import Trainer
 
 ROOT = Path(__file__).parent.parent
@@ -56,19 +63,19 @@ def write_jsonl(path, documents, field="text"):
 def read_documents(*locations, **values):
     settings = DataSettings(data=locations, **values)
     documents = []
-    for section in Reader(find_sources(settings)[0][0].files, settings, settings.max_documents):
+    for section in Reader(choose_sources(settings).training[0].files, settings, settings.max_documents):
         documents.append((documents.pop() if section.continues else "") + section.text)
     return documents
 
 
-def random_model(architecture, dtype=torch.float32, dropout=0.0):
+def random_model(architecture, dtype=torch.float32):
     """Weights large enough that every layer matters to the output."""
     generator = torch.Generator().manual_seed(0)
     weights = {
-        name: torch.randn(shape, generator=generator, dtype=dtype) * 0.3 + (len(shape) == 1)
-        for name, shape in weight_shapes(architecture).items()
+        name: torch.randn(weight.shape, generator=generator, dtype=dtype) * 0.3 + (weight.ndim == 1)
+        for name, weight in Llama(architecture).named_parameters()
     }
-    return Llama.from_weights(architecture, weights, dropout)
+    return model_with(architecture, weights)
 
 
 def run(base, **changes):
@@ -76,25 +83,51 @@ def run(base, **changes):
 
 
 def make_trainer(values, micro_batch_size=8, world=None):
-    settings = Settings.of(**values)
-    world = world or World(torch.device(settings.execution.device))
-    base = StoredModel(settings.base) if settings.base else None
-    experiment = Experiment(settings, base, data := open_data(settings, base))
-    execution, plan = settings.execution, experiment.plan
+    request = Request.of(Settings.of(**values))
+    experiment = Experiment(request, request.open_data())
+    execution = request.settings.execution
+    world = world or World(torch.device(execution.device))
     hardware, layout = prepare_hardware(execution, world.device), choose_layout(execution, world)
-    model = experiment.first_model(hardware.dtype)
-    trainer = Trainer(model, plan, hardware, layout, micro_batch_size, data.vocabulary, execution.recompute)
-    return trainer, data.batches(plan), data
+    trainer = Trainer(experiment, hardware, layout, micro_batch_size)
+    return trainer, experiment.data.batches(experiment.plan), experiment.data
 
 
-def load_model(path):
-    stored = StoredModel(str(path))
-    weights = {name: weight.float() for name, weight in stored.weights().items()}
-    return Llama.from_weights(stored.architecture, weights), stored.tokenizer
+@contextmanager
+def during_step(step, action):
+    """Call `action` with the trainer once, after `step` whole steps and one micro-batch of the next."""
+    original = Trainer.train_step
+
+    def train_step(trainer, batch, lr_scale, check):
+        calls = []
+
+        def acting_check():
+            calls.append(trainer.step)
+            check()
+            if calls == [step]:
+                action(trainer)
+
+        return original(trainer, batch, lr_scale, acting_check)
+
+    with mock.patch.object(Trainer, "train_step", train_step):
+        yield
 
 
-def logits_of(path, ids):
-    model, _ = load_model(path)
+def stop_after(step, values):
+    """Run until SIGTERM comes, after `step` whole steps."""
+    with (
+        during_step(step - 1, lambda trainer: signal.raise_signal(signal.SIGTERM)),
+        pytest.raises(StoppedError),
+    ):
+        run(values)
+
+
+def load_model(path, variant="none"):
+    stored = load(path, variant=variant).stored
+    return stored.model().float(), stored.tokenizer
+
+
+def logits_of(path, ids, variant="none"):
+    model, _ = load_model(path, variant)
     with torch.no_grad():
         return model.logits(model(torch.tensor([ids])))[0]
 

@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 from llama_small.comparison.labels import Point, label, value_text
 from llama_small.config.fields import flag_name
 from llama_small.config.grid_settings import AXES, DEFAULT_SEEDS, MOST_CELLS
-from llama_small.config.plan import WarmupError, default_epochs, run_tokens
-from llama_small.config.recipes import recipe_defaults
+from llama_small.config.own_code import OWN_CODE_SETTINGS
 from llama_small.config.settings import LENGTH_SETTINGS, Settings
 from llama_small.console import each_message_once
 from llama_small.data.dataset import Dataset
 from llama_small.errors import UserError
-from llama_small.model_io.stored_model import StoredModel
 from llama_small.parallel.choice import check_layout
-from llama_small.training.experiment import Experiment, open_data, plan_without_data
+from llama_small.recipes import RECIPES
+from llama_small.training.experiment import Experiment
+from llama_small.training.planning import WarmupError, default_epochs, recipe_name, run_tokens
+from llama_small.training.rehearsal import rehearse
+from llama_small.training.request import Request
 
 FOLLOW_THE_LENGTH = ("batch_size", "lr", "weight_decay")
 
@@ -85,7 +87,7 @@ def _filled(grid: Grid, unpinned: list[tuple[Point, Experiment]]) -> Grid:
             cell = cells.setdefault(experiment.identity, Cell(experiment, []))
             cell.points += [point] * (point not in cell.points)
         except WarmupError as error:
-            grid.skipped += [(point, str(error).split(". ")[0])] * (seed == grid.seeds[0])
+            grid.skipped += [(point, error.reason)] * (seed == grid.seeds[0])
     if not cells:
         raise UserError(f"every cell would be skipped: {grid.skipped[0][1]}.")
     grid.cells = list(cells.values())
@@ -115,14 +117,16 @@ class _Inputs:
     """Each model and each corpus is opened once."""
 
     def __init__(self) -> None:
-        self._bases: dict[str, StoredModel] = {}
+        self._requests: dict[object, Request] = {}
         self._data: dict[object, Dataset] = {}
         self._said: set[str] = set()
 
     def check(self, point: Point, settings: Settings, processes: int) -> None:
         try:
-            plan = plan_without_data(settings.without_warmup(), self._base(settings))
-            check_layout(settings.execution, plan.architecture, processes)
+            request = self._request(settings.without_warmup())
+            plan = request.provisional_plan()
+            check_layout(settings.execution, plan, processes)
+            rehearse(request, plan)
         except UserError as error:
             raise UserError(f"with {label(point)}: {error}" if point else error) from None
 
@@ -135,13 +139,15 @@ class _Inputs:
         key = (settings.data, settings.base, settings.tuning, settings.model.seq_len, budget)
         if key not in self._data:
             with each_message_once(self._said):
-                self._data[key] = open_data(settings.without_warmup(), self._base(settings))
-        return Experiment(settings, self._base(settings), self._data[key])
+                self._data[key] = self._request(settings).open_data()
+        return Experiment(self._request(settings), self._data[key])
 
-    def _base(self, settings: Settings) -> StoredModel | None:
-        if settings.base and settings.base not in self._bases:
-            self._bases[settings.base] = StoredModel(settings.base)
-        return self._bases.get(settings.base or "")
+    def _request(self, settings: Settings) -> Request:
+        values = settings.flat()
+        key = (settings.base, *(values[name] for name in OWN_CODE_SETTINGS))
+        if key not in self._requests:
+            self._requests[key] = Request.of(settings)
+        return replace(self._requests[key], settings=settings)
 
 
 def _refuse_other_validation(experiments: list[tuple[Point, Experiment]]) -> None:
@@ -166,7 +172,9 @@ def _pinned(experiment: Experiment, reference: Reference, seed: int) -> Experime
     values = settings.flat() | {"seed": seed}
     if not any(values[name] for name in LENGTH_SETTINGS):
         values["epochs"] = reference.epochs
-    if not settings.base and settings.optimization.recipe != "llama":
-        defaults = recipe_defaults("fast", experiment.architecture, reference.tokens, reference.corpus_tokens)
+    if not settings.base:
+        defaults = RECIPES[recipe_name(settings)].defaults(
+            experiment.architecture, reference.tokens, reference.corpus_tokens
+        )
         values |= {name: defaults[name] for name in FOLLOW_THE_LENGTH if values[name] is None}
-    return replace(experiment, settings=Settings.of(**values))
+    return experiment.with_settings(Settings.of(**values))

@@ -10,6 +10,7 @@ from llama_small.config.fields import flag_name
 from llama_small.console import duration, short
 from llama_small.data.dataset import validation_tokens
 from llama_small.training.cadence import Cadence, validation_cost
+from llama_small.training.sampled_softmax import flops_per_token
 
 # Rough costs, fitted on a CPU: the share of its peak that products reach, and what doesn't scale with them.
 EFFICIENCY, SECONDS_PER_LAYER_STEP, SECONDS_PER_CELL, SECONDS_TO_START = 0.45, 0.004, 1.0, 30
@@ -55,8 +56,8 @@ def cell_seconds(cell: Cell, machine: Machine) -> float:
     plan, data, model = cell.experiment.plan, cell.experiment.data, cell.experiment.architecture
     cadence = Cadence.of(plan, cell.experiment.settings, data.size.tokens, validation_tokens(data))
     validations = 1 + min(plan.steps / cadence.eval_every, 30 if cadence.thins_out else plan.steps)
-    flops = plan.batch_tokens * plan.flops_per_token(0)
-    flops += MUON_FLOPS * model.layers * model.block_weights * model.dim * (plan.recipe == "fast")
+    flops = plan.batch_tokens * flops_per_token(plan, 0)
+    flops += MUON_FLOPS * model.layers * model.block_weights * model.dim * (plan.optimizer == "muon")
     step = flops / (EFFICIENCY * machine.flops_per_job) + SECONDS_PER_LAYER_STEP * model.layers
     return SECONDS_PER_CELL + step * (
         plan.steps + validations * validation_cost(plan, validation_tokens(data))

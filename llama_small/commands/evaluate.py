@@ -7,7 +7,7 @@ from typing import Any
 from llama_small.commands.flags import Parser
 from llama_small.config.data_settings import READING_SETTINGS, DataSettings
 from llama_small.config.generation_settings import GenerationSettings, ScoringSettings
-from llama_small.config.settings import ExecutionSettings
+from llama_small.config.settings import ExecutionSettings, ModelSettings
 from llama_small.evaluation.tasks.answers import TASKS
 from llama_small.process import importing
 
@@ -21,6 +21,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--task", choices=TASKS, default=None, help="generate answers, and check them")
     parser.add_argument("--predictions", metavar="PATH", help="with --task: a new file for the answers")
     parser.add_json()
+    parser.add_settings("model", ModelSettings, only=["variant"])
     parser.add_settings("scoring", ScoringSettings)
     parser.add_settings("data", DataSettings, only=[*READING_SETTINGS, "cache_dir"])
     parser.add_settings(
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str]) -> None:
     with importing():
         from llama_small.api import load
 
-    model = load(name, device=flags.pop("device", "auto"), precision=flags.pop("precision", "auto"))
+    model = load(name, **{key: flags.pop(key) for key in ("variant", "device", "precision") if key in flags})
     scores = model.check_answers(task, *data, **flags) if task else vars(model.evaluate(*data, **flags))
     if as_json:
         print(json.dumps(scores))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from llama_small.commands.flags import Parser
 from llama_small.config.data_settings import DataSettings
 from llama_small.config.generation_settings import GenerationSettings
-from llama_small.config.settings import ExecutionSettings
+from llama_small.config.settings import ExecutionSettings, ModelSettings
 from llama_small.console import printable, say
 from llama_small.errors import UserError
 from llama_small.process import importing
@@ -34,6 +34,7 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_switch("--raw", "continue the text itself, without the model's template")
     parser.add_json()
+    parser.add_settings("model", ModelSettings, only=["variant"])
     parser.add_settings("decoding", GenerationSettings)
     parser.add_settings("--prompts-file", DataSettings, only=["csv_quotes", "encoding", "skip_bad_records"])
     parser.add_settings("execution", ExecutionSettings, only=["device", "precision"])
@@ -47,11 +48,15 @@ def main(arguments: Sequence[str]) -> None:
             DataSettings.among(flags | {"data": flags["prompts_file"], "split_on": "lines"})
         )
     with importing():
-        from llama_small.api import Model
-        from llama_small.model_io.stored_model import StoredModel
+        from llama_small.api import load
 
-    writer = Model(StoredModel(flags["model"]), execution).generator
-    printer = _Printer(writer, settings, flags)
+    generator = load(
+        flags["model"],
+        variant=flags.get("variant", "none"),
+        device=execution.device,
+        precision=execution.precision,
+    ).generator
+    printer = _Printer(generator, settings, flags)
     if prompts or not (flags["interactive"] or sys.stdin.isatty()):
         printer.answer([printer.framed(prompt) for prompt in prompts or [""]])
     if flags["interactive"] or (not prompts and sys.stdin.isatty()):
@@ -59,9 +64,9 @@ def main(arguments: Sequence[str]) -> None:
 
 
 class _Printer:
-    def __init__(self, writer: "Generator", settings: GenerationSettings, flags: dict[str, Any]) -> None:
-        self._writer, self._settings, self._flags = writer, settings, flags
-        self._chats = writer.has_template and not flags["raw"]
+    def __init__(self, generator: "Generator", settings: GenerationSettings, flags: dict[str, Any]) -> None:
+        self._generator, self._settings, self._flags = generator, settings, flags
+        self._chats = generator.has_template and not flags["raw"]
         if not self._chats and (flags["system"] or flags["input"]):
             raise UserError("--system and --input need a model with a template, and no --raw.")
 
@@ -84,7 +89,7 @@ class _Printer:
         """Prints every completion, and returns the last one."""
         texts: list[str] = []
         answer, as_json, samples = "", self._flags["json"], self._settings.num_samples
-        for update in self._writer.stream(prompts, self._settings, raw=not self._chats):
+        for update in self._generator.stream(prompts, self._settings, raw=not self._chats):
             prompt = prompts[update.number // samples]
             asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
             if not texts and not as_json:

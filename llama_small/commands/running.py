@@ -42,6 +42,9 @@ def leave(exit_code: int) -> NoReturn:
 
 
 def _report(message: str, exit_code: int) -> int:
+    from llama_small.console import printable  # Slow to import, and --help needs none of it.
+
+    message = printable(message)
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         # torchrun buries a worker's output under its own traceback, but ends with this file's message.
         failure = {

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from llama_small import storage
 from llama_small.comparison.labels import Point, value_text
 from llama_small.config.grid_settings import AXES
-from llama_small.config.saved import arguments_of
+from llama_small.config.saved import arguments_of, read_run_config
 from llama_small.config.settings import LENGTH_SETTINGS, ModelSettings, OptimizationSettings, names_in
 from llama_small.config.tuning_settings import TuningSettings
 from llama_small.errors import UserError
@@ -71,14 +71,14 @@ def is_settled(folder: Path) -> bool:
 def read_trial(folder: Path) -> Trial:
     if not (folder / CONFIG_FILE).exists():
         return Trial(folder, "not started")
-    trial = Trial(folder, "unfinished", storage.read_json(folder / CONFIG_FILE))
+    trial = Trial(folder, "unfinished", read_run_config(folder))
     # The summary first: a run that ends meanwhile must not pass for finished with half of its events.
     if (folder / SUMMARY_FILE).exists():
         trial.status, trial.summary = "finished", storage.read_json(folder / SUMMARY_FILE)
     elif (folder / DIVERGENCE_FILE).exists():
         message = storage.read_json(folder / DIVERGENCE_FILE)["message"]
         trial.status, trial.message = "diverged", message.split(". What ")[0]
-    trial.events, trial.seed = read_events(folder / METRICS_FILE), trial.config["settings"]["seed"]
+    trial.events, trial.seed = list(read_events(folder / METRICS_FILE)), trial.config["settings"]["seed"]
     if trial.status == "finished" and not trial.curve("val_loss"):
         trial.status, trial.message = "failed", "its metrics.jsonl is missing or empty"
     return trial

@@ -29,9 +29,12 @@ class Architecture:
     norm_eps: float = 1e-5
     rope_scaling: RopeScaling | None = None
     earlier_context: int | None = None  # that of the model which a run goes on training
+    head_size: int | None = None  # where it isn't dim / heads
 
     def __post_init__(self) -> None:
-        if self.dim % (2 * self.heads):
+        if self.head_size and self.head_size % 2:
+            raise UserError(f"a head of {self.head_size} channels can't be rotated in pairs, as RoPE does.")
+        if not self.head_size and self.dim % (2 * self.heads):
             raise UserError(
                 f"--dim {self.dim} must be a multiple of twice --heads {self.heads}, "
                 "because RoPE rotates each head's channels in pairs."
@@ -48,7 +51,7 @@ class Architecture:
 
     @property
     def head_dim(self) -> int:
-        return self.dim // self.heads
+        return self.head_size or self.dim // self.heads
 
     @property
     def block_weights(self) -> int:
@@ -61,10 +64,10 @@ class Architecture:
         tables = self.vocab_size * self.dim * (1 if self.tie_embeddings else 2)
         return tables + self.layers * (self.block_weights + 2 * self.dim) + self.dim
 
-    def training_flops(self, scored_pieces: int | None = None) -> int:
-        """Matrix FLOP to train on one token, when the head scores `scored_pieces` or else all."""
-        head = (scored_pieces or self.vocab_size) * self.dim
-        attention = 2 * self.seq_len * self.dim
+    def training_flops(self, scored_tokens: int | None = None) -> int:
+        """Matrix FLOP to train on one token, if the head scores `scored_tokens` of the vocabulary."""
+        head = (scored_tokens or self.vocab_size) * self.dim
+        attention = 2 * self.seq_len * self.heads * self.head_dim
         return 6 * (self.layers * (self.block_weights + attention) + head)
 
 

@@ -9,7 +9,17 @@ from llama_small.config.settings import LengthSettings, ModelSettings, Optimizat
 from llama_small.config.tuning_settings import TuningSettings
 
 DEFAULT_SEEDS, MOST_CELLS = 3, 2000
-NEVER_AXES = ("data", "val_data", "weights", "add_tokens", "lora_targets", "chunk_size", "cache_dir")
+NEVER_AXES = (
+    "data",
+    "val_data",
+    "held_out",
+    "ignore_fields",
+    "weights",
+    "add_tokens",
+    "lora_targets",
+    "chunk_size",
+    "cache_dir",
+)
 # The single-valued settings of an experiment. Those that others follow from come first.
 AXES = [
     name

@@ -5,45 +5,76 @@ from pathlib import Path
 from typing import Any
 
 from llama_small import storage
-from llama_small.config.data_settings import DataSettings
 from llama_small.config.fields import as_arguments
+from llama_small.config.own_code import OWN_CODE_SETTINGS, is_own_code, reference_from_anywhere
 from llama_small.config.plan import Plan
-from llama_small.config.settings import GROUPS, LENGTH_SETTINGS, ExecutionSettings, RunSettings, Settings
-from llama_small.config.tuning_settings import TuningSettings
+from llama_small.config.settings import (
+    LENGTH_SETTINGS,
+    ExecutionSettings,
+    RunSettings,
+    Settings,
+    default_values,
+)
 from llama_small.errors import UserError
 from llama_small.file_names import CONFIG_FILE
 from llama_small.locations import from_anywhere, is_hub_name
 
 # Where a run took place is no part of repeating it, and a shared config must not upload a run anywhere.
 PLACE = ("out", "wandb", "device", "tensor_parallel", "fsdp")
+DATA_PATHS = ("data", "val_data", "held_out")
+MODEL_NAMES = ("tokenizer", "init_from", "model")  # paths, or names on the Hub
+PATH_SETTINGS = (*DATA_PATHS, *MODEL_NAMES, *OWN_CODE_SETTINGS, "template")
+
+
+def requested_settings(settings: Settings) -> dict[str, Any]:
+    """What was asked for, with None for derived, and with paths that hold in any working folder."""
+    requested = (settings.repeats or settings).flat()
+    for name, value in requested.items():
+        if name in DATA_PATHS:
+            requested[name] = [from_anywhere(location) for location in value]
+        elif name in OWN_CODE_SETTINGS and is_own_code(value):
+            requested[name] = reference_from_anywhere(value)
+        elif value and (
+            name in ("cache_dir", "out", "template") or (name in MODEL_NAMES and _is_path(value))
+        ):
+            requested[name] = from_anywhere(value)
+    return requested
 
 
 def describe_settings(settings: Settings, plan: Plan) -> dict[str, Any]:
-    """`settings` has every resolved value. `requested` has what was asked for, with null for derived."""
-    requested = (settings.repeats or settings).flat()
-    for name in ("data", "val_data"):
-        requested[name] = [from_anywhere(location) for location in requested[name]]
-    for name in ("cache_dir", "out", "template"):
-        if requested.get(name):
-            requested[name] = from_anywhere(requested[name])
-    for name in ("tokenizer", "init_from", "model"):
-        if requested.get(name) and not is_hub_name(requested[name]):
-            requested[name] = from_anywhere(requested[name])
+    """`settings` has every resolved value, and `requested` what was asked for."""
+    requested = requested_settings(settings)
     return {"settings": requested | plan.as_settings(), "requested": requested}
+
+
+def read_run_config(path: Path) -> dict[str, Any]:
+    """A run's config.json, in today's format. `path` is the file or its folder."""
+    config = storage.read_json(path / CONFIG_FILE if path.is_dir() else path)
+    if "requested" in config and "optimizer" not in config["settings"]:
+        config["settings"] = _implied_by_format_1(config["settings"]) | config["settings"]
+    return config
+
+
+def _implied_by_format_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """The values that its runs had for the settings that came later."""
+    has_base = settings.get("model") or settings.get("init_from")
+    return {
+        "optimizer": {"fast": "muon", "llama": "adamw"}[settings["recipe"]],
+        "variant": "none",
+        "rope_theta": None if has_base else 10_000.0,
+    }
 
 
 def arguments_of(values: dict[str, Any]) -> list[str]:
     """The flags that give these settings, without those at their defaults."""
-    defaults = {
-        f.name: f.default for group in (*GROUPS.values(), TuningSettings) for f in dataclasses.fields(group)
-    }
-    defaults |= {"val_bytes": DataSettings().val_bytes}
+    defaults = default_values()
     return as_arguments({name: value for name, value in values.items() if value != defaults.get(name)})
 
 
 def settings_from_config(path: Path, flags: dict[str, Any]) -> Settings:
     """The settings in a run's config.json, or in a JSON object of settings, changed by `flags`."""
-    asked, saved = Settings.of(**values_from_config(path, flags) | flags), _read_config(path)
+    asked = Settings.of(**values_from_config(path, flags) | flags)
+    saved = _read_config(path)
     if "requested" not in saved or flags.keys() - {*vars(ExecutionSettings()), *vars(RunSettings())}:
         return asked
     # A plain repeat takes the resolved values, whatever the defaults are today.
@@ -65,10 +96,13 @@ def values_from_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    file = path / CONFIG_FILE if path.is_dir() else path
-    if not file.is_file():
-        raise UserError(f"--config: no file at {file}.")
-    return storage.read_json(file)
+    if not (path / CONFIG_FILE if path.is_dir() else path).is_file():
+        raise UserError(f"--config: no file at {path}.")
+    return read_run_config(path)
+
+
+def _is_path(name: str) -> bool:
+    return not is_hub_name(name) and name not in ("chars", "bytes")
 
 
 def _anywhere(values: dict[str, Any]) -> dict[str, Any]:

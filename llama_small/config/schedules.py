@@ -12,12 +12,16 @@ class Schedule:
     warmup_steps: int
     min_lr_ratio: float = 0.0
     decay_fraction: float = 0.2
+    own_shape: Callable[[float], float] | None = None  # a researcher's, of the progress
 
     def __call__(self, step: int) -> float:
-        """The share of the peak rate for `step`, counted from 0. No step has a rate of zero."""
+        """The share of the peak learning rate for `step`, counted from 0. Ours give no step zero."""
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
-        height = SCHEDULERS[self.scheduler](self, step)
+        if self.own_shape:
+            height = float(self.own_shape(self.progress(step)))
+        else:
+            height = SCHEDULERS[self.scheduler](self, step)
         return self.min_lr_ratio + (1 - self.min_lr_ratio) * height
 
     def progress(self, step: int) -> float:

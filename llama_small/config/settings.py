@@ -1,6 +1,6 @@
 """Every setting of a training run, declared once. Flags and config.json derive from these classes.
 
-None means that the value is derived: see `plan.py`.
+None means that the value is derived: see `training/planning.py`.
 """
 
 import dataclasses
@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from llama_small.config import fields as parse
-from llama_small.config.architecture import PRESETS
+from llama_small.config.architecture import PRESETS, Architecture
 from llama_small.config.data_settings import DataSettings
 from llama_small.config.fields import Checked, OneOf, flag_name, setting
+from llama_small.config.own_code import OneOfOrOwn
 from llama_small.config.schedules import SCHEDULERS
 from llama_small.config.tuning_settings import TuningSettings
 from llama_small.errors import UserError
@@ -26,8 +27,10 @@ class ModelSettings(Checked):
     heads: int | None = setting(None, parse.count, "query heads")
     kv_heads: int | None = setting(None, parse.count, "key and value heads")
     hidden_dim: int | None = setting(None, parse.count, "width inside the MLP")
-    seq_len: int | None = setting(None, parse.count, "tokens in a row, and the model's context")
+    seq_len: int | None = setting(None, parse.count, "tokens in a sequence, and the model's context")
     tie_embeddings: bool = setting(False, parse.switch, "use the embedding as the head")
+    rope_theta: float | None = setting(None, parse.positive, "base of RoPE's wavelengths (default: 10000)")
+    variant: str = setting("none", OneOfOrOwn(("none",)), "NAME(model) changes the model in place")
     dropout: float = setting(0.0, parse.below_one, "dropout after attention and the MLP")
     init_from: str | None = setting(None, parse.path, "go on training this run, model folder or Hub model")
 
@@ -50,21 +53,26 @@ class LengthSettings(Checked):
 @dataclass(frozen=True)
 class OptimizationSettings(Checked):
     recipe: str | None = setting(
-        None, OneOf(("fast", "llama")), "first weights, optimizer, and defaults below (default: fast)"
+        None, OneOf(("fast", "llama")), "first weights, and the defaults below (default: fast)"
     )
-    scheduler: str | None = setting(None, OneOf(tuple(SCHEDULERS)), "shape of the learning rate")
+    optimizer: str | None = setting(
+        None, OneOfOrOwn(("muon", "adamw")), "or NAME(parameters, lr) (default: the recipe's)"
+    )
+    scheduler: str | None = setting(
+        None, OneOfOrOwn(tuple(SCHEDULERS)), "shape of the learning rate, or NAME(progress)"
+    )
     warmup: str | None = setting(None, parse.steps_or_percent, "steps (2000) or a share of the run (5%)")
     lr: float | None = setting(None, parse.positive, "peak learning rate, on AdamW's scale")
-    min_lr_ratio: float = setting(0.0, parse.share, "last rate as a share of the peak")
+    min_lr_ratio: float = setting(0.0, parse.share, "last learning rate as a share of the peak")
     decay_fraction: float | None = setting(None, parse.share, "share of a wsd run spent decaying")
     weight_decay: float | None = setting(None, parse.non_negative, "decoupled weight decay")
     beta1: float | None = setting(None, parse.below_one, "momentum")
     beta2: float | None = setting(None, parse.below_one, "decay of the squared gradients")
     clip: float | None = setting(None, parse.non_negative, "largest gradient norm; 0 turns it off")
     loss: str | None = setting(
-        None, OneOf(("exact", "sampled")), "softmax in training; validation is always exact"
+        None, OneOfOrOwn(("exact", "sampled")), "in training, or NAME(logits, targets); validation is exact"
     )
-    batch_size: int | None = setting(None, parse.count, "rows in a step, over all processes")
+    batch_size: int | None = setting(None, parse.count, "sequences in a step, over all processes")
     seed: int = setting(0, parse.whole, "seed of the first weights, data order and random draws")
 
 
@@ -72,7 +80,7 @@ class OptimizationSettings(Checked):
 class ExecutionSettings(Checked):
     """Speed, memory and rounding; never the experiment."""
 
-    micro_batch_size: int | None = setting(None, parse.count, "most rows in a pass (default: what fits)")
+    micro_batch_size: int | None = setting(None, parse.count, "most sequences at once (default: what fits)")
     device: str = setting("auto", OneOf(("auto", "cpu", "cuda", "mps")), "auto is CUDA, else the CPU")
     precision: str = setting("auto", OneOf(("auto", "fp32", "bf16")), "auto is bf16 where it is native")
     compile: bool = setting(True, parse.switch, "use torch.compile where a compiler exists")
@@ -155,8 +163,17 @@ def names_in(*groups: Any) -> list[str]:
 
 
 GROUPS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Settings) if f.default is not None}
+# A setting that has the name of a field of Architecture sets that field.
+SHAPE_SETTINGS = [name for name in names_in(ModelSettings) if name in names_in(Architecture)]
 # What a trained model has already decided.
 FIXED_BY_BASE = (
-    *("tokenizer", "vocab_size", "preset", "tie_embeddings", "init_from", "recipe"),
-    *(name for name in PRESETS["tiny"] if name != "seq_len"),
+    *("tokenizer", "vocab_size", "preset", "init_from", "recipe"),
+    *(name for name in SHAPE_SETTINGS if name != "seq_len"),
 )
+
+
+def default_values() -> dict[str, Any]:
+    """What each setting is when its flag is not given."""
+    groups = [group() for group in GROUPS.values()]
+    tuning = {field.name: field.default for field in dataclasses.fields(TuningSettings)}
+    return tuning | {name: value for group in groups for name, value in vars(group).items()}

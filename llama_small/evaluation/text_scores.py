@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -20,8 +20,9 @@ from llama_small.data.text.corpus import BYTES_PER_TOKEN
 from llama_small.errors import UserError
 from llama_small.evaluation.likelihood import Likelihood, Sums, score_batches
 from llama_small.execution.hardware import choose_device, prepare_hardware
-from llama_small.execution.objective import build_objective
-from llama_small.model.llama import Llama
+from llama_small.execution.objective import Objective
+from llama_small.model.building import fill
+from llama_small.model.llama import EMBEDDING
 from llama_small.model_io.stored_model import StoredModel
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import World
@@ -68,11 +69,11 @@ def score_files(
     @cache
     def objective(is_packed: bool) -> torch.nn.Module:
         # As in validation: the blocks' and the head's products in the lower precision, all else in fp32.
-        weights = {
-            name: weight.to(hardware.dtype if weight.ndim == 2 and "embed" not in name else torch.float32)
-            for name, weight in stored.weights().items()
-        }
-        return build_objective(Llama.from_weights(shape, weights), hardware, layout, is_packed=is_packed)
+        model = stored.model()
+        for name, weight in model.named_parameters():
+            is_product = weight.ndim == 2 and name != EMBEDDING and stored.is_plain
+            fill(model, {name: weight.detach().to(hardware.dtype if is_product else torch.float32)})
+        return Objective(model, hardware, layout, is_packed=is_packed, is_plain=stored.is_plain).prepared()
 
     # Examples are read first, so that a fault in the last path doesn't wait for the scoring of the others.
     examples = {source.label: _examples(stored, source, scoring) for source in sources}
@@ -97,7 +98,7 @@ def score_files(
 
 def _scores(totals: list[tuple[Sums, int]]) -> Scores:
     """From the sums and the bytes of each path."""
-    whole = Sums(*map(sum, zip(*(astuple(sums) for sums, _ in totals), strict=True)))
+    whole = sum((sums for sums, _ in totals), Sums(0, 0, 0))
     return Scores(**vars(whole.likelihood(sum(size for _, size in totals))), tokens=whole.targets)
 
 

@@ -2,25 +2,36 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from llama_small.execution.hardware import Hardware
+from llama_small.execution.micro_batches import MicroBatch
+
 # Compiling, autotuning and cuBLAS's first allocations can't be captured.
 PASSES_BEFORE_CAPTURE = 3
+# A GPU finishes a block of fewer FLOP than this sooner than Python can launch it.
+LAUNCH_BOUND_FLOPS = 5e11
+
+
+def is_worth_replaying(hardware: Hardware, block_flops: float) -> bool:
+    return hardware.device.type == "cuda" and hardware.compiles and block_flops < LAUNCH_BOUND_FLOPS
 
 
 class Replayed:
     """`function` must keep its other tensors, such as weights and gradients, at fixed addresses."""
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[MicroBatch, Tensor], Tensor]) -> None:
+        self._function = lambda scale, *fields: function(MicroBatch(*fields), scale)
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
         self._passes: Counter[object] = Counter()
         self._graphs: dict[object, tuple[torch.cuda.CUDAGraph, list[Tensor | None], Tensor]] = {}
 
-    def __call__(self, *inputs: Tensor | None) -> Tensor:
+    def __call__(self, micro_batch: MicroBatch, scale: Tensor) -> Tensor:
+        inputs: list[Any] = [scale, *micro_batch]
         shapes = tuple(None if tensor is None else tensor.shape for tensor in inputs)
         self._passes[shapes] += 1
         if self._passes[shapes] <= PASSES_BEFORE_CAPTURE:

@@ -108,6 +108,8 @@ def prepare_hardware(settings: ExecutionSettings, device: torch.device) -> Hardw
     if settings.compile and not obstacle:
         # A grid trains many shapes in one process. Past its limit, torch would run the rest eagerly.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
+        # By default, code compiled for a block without hooks is reused for one with a variant's hooks.
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high" if may_round else "highest")
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":

@@ -1,6 +1,8 @@
 """A micro-batch that fits, from an estimate that needs no trial run and so is the same on every resume."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -11,7 +13,7 @@ from llama_small.console import short
 from llama_small.errors import UserError
 from llama_small.execution.hardware import Hardware
 from llama_small.model.attention import LONGEST_KEPT
-from llama_small.model.loss import CHUNK_LOGITS
+from llama_small.model.fused_loss import chunk_logits
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import local_size
 
@@ -27,7 +29,7 @@ def memory_needed(
     """Bytes on one rank, with `rows` in a pass."""
     model, width, split = plan.architecture, hardware.dtype.itemsize, settings.tensor_parallel
     # Weight, gradient and the optimizer's one or two moments, all fp32; or a frozen weight and its merge.
-    per_weight = width + 4 if plan.lora else 12 if plan.recipe == "fast" else 16
+    per_weight = width + 4 if plan.lora else 12 if plan.optimizer == "muon" else 16
     state = model.parameters * per_weight / (ranks if settings.fsdp else split)
     tokens = max(rows * plan.sequence_tokens, model.seq_len)
     live_blocks = 2 if settings.recompute else model.layers + 1
@@ -38,7 +40,7 @@ def memory_needed(
     elif hardware.device.type == "cpu" and hardware.dtype == torch.bfloat16:
         per_token += width * model.heads * min(model.seq_len, LONGEST_KEPT) / split
     activations = tokens * (live_blocks * per_token + 4 * model.dim * model.layers)
-    logits = min(CHUNK_LOGITS[hardware.device.type], tokens * model.vocab_size)
+    logits = min(chunk_logits(hardware.device), tokens * model.vocab_size)
     head = 8 * model.vocab_size * model.dim + logits * (width if hardware.compiles else width + 12)
     return LIBRARY_BYTES + state + casts + activations * (1 if hardware.compiles else 1.6) + head
 
@@ -67,3 +69,17 @@ def choose_micro_batch(plan: Plan, settings: ExecutionSettings, hardware: Hardwa
         )
     # Ranks with unequal GPUs must still make the same number of passes.
     return math.ceil(my_rows / layout.world.largest(math.ceil(my_rows / most)))
+
+
+@contextmanager
+def out_of_memory_named() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # Only CUDA's allocator has an error of its own.
+        is_named = "can't allocate memory" in str(error) or "out of memory" in str(error)
+        if not (is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+            raise
+        raise UserError(
+            "the device ran out of memory. Pass --recompute or a smaller --micro-batch-size."
+        ) from None

@@ -1,56 +1,87 @@
-"""A global batch to one rank's passes. Every rank makes the same number of them."""
+"""A global batch to one rank's micro-batches. Every rank gets the same number of them."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from llama_small.data.batches import IGNORED, Batch
+from llama_small.execution.hardware import Hardware
 
-# Packed passes are padded to a multiple of this, which bounds the shapes that kernels are made for.
+# Packed examples are padded to a multiple of this, which bounds the shapes that kernels are made for.
 PACKED_MULTIPLE = 16
 
 
-class Pass(NamedTuple):
+class Packing(NamedTuple):
+    lengths: tuple[int, ...]
+    positions: Tensor  # of each token in its example
+    scored: Tensor  # the tokens that have a target
+
+
+class MicroBatch(NamedTuple):
+    """What the model and the loss get, on the device."""
+
+    inputs: Tensor
+    targets: Tensor
+    packing: Packing | None = None
+    dropout_keys: Tensor | None = None
+    # The sampled softmax scores only these tokens, and adds an offset to the logit of each.
+    candidates: Tensor | None = None
+    offsets: Tensor | None = None
+
+
+class Slice(NamedTuple):
+    """A micro-batch's share of the batch, still on the host."""
+
     inputs: np.ndarray
     targets: np.ndarray
-    places: np.ndarray  # a number for each row, or each packed token, that no split of the batch changes
-    lengths: tuple[int, ...] = ()  # of the examples that lie end to end in the only row
+    places: np.ndarray  # a number for each sequence, or each packed token, that no split of the batch changes
+    lengths: tuple[int, ...] = ()  # of the examples that lie end to end in the only sequence
+
+    def on_device(self, hardware: Hardware) -> MicroBatch:
+        packing = None
+        if self.lengths:
+            positions = np.concatenate([np.arange(length) for length in self.lengths])[None]
+            scored = np.flatnonzero(self.targets >= 0)
+            packing = Packing(self.lengths, hardware.to_device(positions), hardware.to_device(scored))
+        return MicroBatch(hardware.to_device(self.inputs), hardware.to_device(self.targets), packing)
 
 
-def my_passes(batch: Batch, pass_tokens: int, rank: int, ranks: int) -> list[Pass]:
+def my_passes(batch: Batch, micro_batch_tokens: int, rank: int, ranks: int) -> list[Slice]:
     if batch.lengths is None:
-        size = max(1, pass_tokens // batch.inputs.shape[1])
-        starts = range(
-            rank * size, math.ceil(len(batch.inputs) / (size * ranks)) * size * ranks, size * ranks
-        )
-        return [_equal_rows(batch, start + np.arange(size)) for start in starts]
-    count = ranks * math.ceil(min(len(batch.lengths), batch.lengths.sum() / pass_tokens) / ranks)
-    groups: list[list[int]] = [[] for _ in range(count)]
-    loads = np.zeros(count, np.int64)
-    for row in np.argsort(-batch.lengths, kind="stable"):  # The longest first, each into the lightest pass.
-        groups[lightest := loads.argmin()].append(int(row))
-        loads[lightest] += batch.lengths[row]
-    return [_packed(batch, batch.lengths, sorted(rows)) for rows in groups[rank::ranks]]
+        size = max(1, micro_batch_tokens // batch.inputs.shape[1])
+        count = ranks * math.ceil(len(batch.inputs) / (size * ranks))
+        return [_sequences(batch, number * size + np.arange(size)) for number in range(rank, count, ranks)]
+
+    needed = min(len(batch.lengths), batch.lengths.sum() / micro_batch_tokens)
+    groups: list[list[int]] = [[] for _ in range(ranks * math.ceil(needed / ranks))]
+    loads = np.zeros(len(groups), np.int64)
+    for example in np.argsort(-batch.lengths, kind="stable"):  # The longest first, each into the lightest.
+        lightest = loads.argmin()
+        groups[lightest].append(int(example))
+        loads[lightest] += batch.lengths[example]
+    return [_packed(batch, batch.lengths, sorted(examples)) for examples in groups[rank::ranks]]
 
 
-def _equal_rows(batch: Batch, rows: np.ndarray) -> Pass:
-    """One compiled shape serves the run. Rows past the batch's end are padding."""
-    inputs, targets = (array.take(rows, axis=0, mode="clip") for array in (batch.inputs, batch.targets))
-    return Pass(inputs, np.where(rows[:, None] < len(batch.inputs), targets, IGNORED), rows)
+def _sequences(batch: Batch, numbers: np.ndarray) -> Slice:
+    """One compiled shape serves the run. Sequences past the batch's end are padding."""
+    inputs = batch.inputs.take(numbers, axis=0, mode="clip")
+    targets = batch.targets.take(numbers, axis=0, mode="clip")
+    return Slice(inputs, np.where(numbers[:, None] < len(batch.inputs), targets, IGNORED), numbers)
 
 
-def _packed(batch: Batch, lengths: np.ndarray, rows: list[int]) -> Pass:
-    used = np.arange(batch.inputs.shape[1]) < lengths[rows, None]
-    padding = -int(used.sum()) % PACKED_MULTIPLE if rows else PACKED_MULTIPLE
-    places = (np.array(rows, np.int64)[:, None] << 32) + np.arange(used.shape[1])
+def _packed(batch: Batch, lengths: np.ndarray, examples: list[int]) -> Slice:
+    used = np.arange(batch.inputs.shape[1]) < lengths[examples, None]
+    padding = -int(used.sum()) % PACKED_MULTIPLE if examples else PACKED_MULTIPLE
+    places = (np.array(examples, np.int64)[:, None] << 32) + np.arange(used.shape[1])
 
-    def in_one_row(values: np.ndarray, filler: int) -> np.ndarray:
+    def end_to_end(values: np.ndarray, filler: int) -> np.ndarray:
         return np.pad(values[used], (0, padding), constant_values=filler)[None]
 
-    return Pass(
-        in_one_row(batch.inputs[rows], 0),
-        in_one_row(batch.targets[rows], IGNORED),
-        in_one_row(places, 0),
-        tuple(filter(None, [*lengths[rows].tolist(), padding])),
+    return Slice(
+        end_to_end(batch.inputs[examples], 0),
+        end_to_end(batch.targets[examples], IGNORED),
+        end_to_end(places, 0),
+        tuple(filter(None, [*lengths[examples].tolist(), padding])),
     )

@@ -5,15 +5,14 @@ from collections.abc import Callable, Collection
 import torch
 
 from llama_small.config.generation_settings import GenerationSettings
-from llama_small.generation.decoder import Decoder
+from llama_small.generation.decoder import Decoder, Predictor
 from llama_small.generation.sampling import penalize_
 from llama_small.model.argmax import likeliest
-from llama_small.model.llama import Llama
 
 
 @torch.inference_mode()
 def beam_search(
-    model: Llama,
+    predictor: Predictor,
     prompt: list[int],
     stop_ids: Collection[int],
     has_stop_text: Callable[[list[int]], bool],
@@ -21,7 +20,7 @@ def beam_search(
 ) -> list[list[int]]:
     """The new ids of the best completions, the best first."""
     width = settings.num_beams
-    decoder = Decoder(model, [prompt] * width)
+    decoder = Decoder(predictor, [prompt] * width)
     beams = [(-torch.inf if row else 0.0, list[int]()) for row in range(width)]
     finished: list[tuple[float, list[int]]] = []
     for length in range(1, settings.max_new_tokens + 1):
@@ -30,12 +29,16 @@ def beam_search(
         scores += scores.new_tensor([total for total, _ in beams])[:, None]
         # Enough candidates to fill the beams even if each beam ends in every way.
         totals, places = likeliest(scores.view(1, -1), min((1 + len(stop_ids)) * width, scores.numel()))
-        divisor, earlier, sources, beams = length**settings.length_penalty, beams, [], []
+        divisor = length**settings.length_penalty
+        earlier = beams
+        beams = []
+        sources = []
         for rank, (total, place) in enumerate(zip(totals[0].tolist(), places[0].tolist(), strict=True)):
-            source, piece = divmod(place, scores.size(1))
-            ids = [*earlier[source][1], piece]
-            if piece in stop_ids or length == settings.max_new_tokens or has_stop_text(ids):
-                finished += [(total / divisor, ids)] * (rank < width)
+            source, token = divmod(place, scores.size(1))
+            ids = [*earlier[source][1], token]
+            if token in stop_ids or length == settings.max_new_tokens or has_stop_text(ids):
+                if rank < width:
+                    finished.append((total / divisor, ids))
             elif len(beams) < width:
                 beams.append((total, ids))
                 sources.append(source)

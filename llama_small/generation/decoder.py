@@ -1,21 +1,46 @@
-"""Rows of ids that grow a piece at a time, and the model's logits for what comes next in each."""
+"""Sequences of ids that grow a token at a time, and the model's logits for what comes next in each."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from llama_small.generation.kv_cache import Cache
+from llama_small.generation.fused_decoder import FusedLlama
+from llama_small.generation.kv_cache import KvCache
 from llama_small.model.llama import Llama
+from llama_small.model.probes import agree, probe_tokens
 
 PREFILL_TOKENS = 1024
 
 
+class Predictor(NamedTuple):
+    """A model, and whether a KV cache gives what its whole forward pass does."""
+
+    model: Llama | FusedLlama
+    uses_cache: bool = True
+
+
+@torch.inference_mode()
+def checked_predictor(model: Llama) -> Predictor:
+    """For a model that may be no plain LLaMA. Its tokens may reach each other past the cache."""
+    prompt = probe_tokens(model.eval())[0].tolist()
+    whole = Decoder(Predictor(model, uses_cache=False), [prompt]).logits()
+    try:
+        return Predictor(model, uses_cache=agree(Decoder(Predictor(model), [prompt]).logits(), whole))
+    except RuntimeError:  # It attends with other shapes than the cache has.
+        return Predictor(model, uses_cache=False)
+
+
 class Decoder:
-    def __init__(self, model: Llama, prompts: Sequence[Sequence[int]]) -> None:
-        self._model, self._device, self._context = model, model.frequencies.device, model.architecture.context
-        self._cache = Cache(model.architecture, len(prompts), self._device)
-        self._windows: list[list[int]] = [[] for _ in prompts]  # what the model sees of each row
+    def __init__(self, predictor: Predictor, prompts: Sequence[Sequence[int]]) -> None:
+        self._model, self._uses_cache = predictor
+        architecture = self._model.architecture
+        self._device = self._model.frequencies.device
+        self._context = architecture.context
+        layers = len(self._model.layers) if isinstance(self._model, Llama) else architecture.layers
+        self._cache = KvCache(architecture, layers, len(prompts), self._device)
+        self._windows: list[list[int]] = [[] for _ in prompts]  # what the model sees of each sequence
         self._uncached: set[int] = set()
         for row, prompt in enumerate(prompts):
             self.restart(row, prompt)
@@ -24,9 +49,9 @@ class Decoder:
         self._windows[row] = list(prompt[-self._context :])
         self._uncached.add(row)
 
-    def append(self, row: int, piece: int) -> None:
-        """When a row's context is full, its last half is kept."""
-        self._windows[row].append(piece)
+    def append(self, row: int, token: int) -> None:
+        """When a sequence's context is full, its last half is kept."""
+        self._windows[row].append(token)
         if len(self._windows[row]) > self._context:
             self.restart(row, self._windows[row][-max(1, self._context // 2) :])
 
@@ -39,12 +64,16 @@ class Decoder:
         self._uncached = {row for row, source in enumerate(sources) if source in self._uncached}
 
     def logits(self) -> Tensor:
-        """(rows, pieces). Call it once between appends."""
+        """(rows, vocabulary). Call it once between appends."""
+        model = self._model
+        if isinstance(model, Llama) and not self._uses_cache:
+            return model.logits(torch.cat([model(self._tensor([window]))[:, -1] for window in self._windows]))
         if self._uncached:
             self._prefill()
+        last_tokens = [window[-1] for window in self._windows]
         positions = [len(window) - 1 for window in self._windows]
-        tokens, places = self._tensor([[window[-1] for window in self._windows], positions])[:, :, None]
-        return self._model.logits(self._model(tokens, places, self._cache.extending(positions))[:, 0])
+        tokens, places = self._tensor([last_tokens, positions])[:, :, None]
+        return model.logits(model(tokens, places, self._cache.extending(positions))[:, 0])
 
     def _prefill(self) -> None:
         """Cache all but the last id of each new window, equal windows once, and like lengths together."""
@@ -54,7 +83,7 @@ class Decoder:
         while waiting and (length := len(self._windows[waiting[0]]) - 1):
             count = max(1, PREFILL_TOKENS // length)
             rows, waiting = waiting[:count], waiting[count:]
-            # Causal attention never looks at the padding, and later pieces overwrite it.
+            # Causal attention never looks at the padding, and later tokens overwrite it.
             padded = [(self._windows[row] + [0] * length)[:length] for row in rows]
             self._model(self._tensor(padded), None, self._cache.filling(rows, length))
         copies = [row for row, first in twins.items() if row != first]

@@ -1,71 +1,76 @@
-"""A model arranged for decoding, where reading the weights and calling each operation are all the cost.
+"""The plain LLaMA arranged for decoding, where reading weights and calling operations are all the cost.
 
-Products that share an input become one, and take in the gain of the norm before them. Products
-run in the chosen precision, and everything between them in fp32.
+Products that share an input become one, and take in the gain of the norm before them. Products run in
+the chosen precision, and everything between them in fp32. An edited model never comes here.
 """
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
-from llama_small.config.architecture import Architecture
+from llama_small.execution.hardware import Hardware
 from llama_small.generation.matmuls import Product, product_with
-from llama_small.model.llama import Llama, interleaved
+from llama_small.model.attention import Attend
+from llama_small.model.llama import Llama, RMSNorm, rope_at
+from llama_small.model_io.writing import interleaved
 
 
-def for_inference(
-    architecture: Architecture,
-    weights: Mapping[str, Tensor],
-    dtype: torch.dtype,
-    device: torch.device,
-    may_round: bool,
-) -> Llama:
-    model = Llama.from_weights(architecture, {name: weight.to(device) for name, weight in weights.items()})
-    model.requires_grad_(False)
-    floor = torch.tensor(architecture.dim * architecture.norm_eps, device=device).sqrt()
-
-    def product(norm: nn.Module | None, *matrices: Tensor) -> Product:
-        gain = norm.get_parameter("weight").float() * architecture.dim**0.5 if norm else 1
-        return product_with((torch.cat(matrices) * gain).to(dtype), may_round)
-
-    block: Any  # Its modules give way to plain functions.
-    for block in model.layers:
-        attention, mlp = block.self_attn, block.mlp
-        q, k, v, o = (_take(attention, f"{name}_proj") for name in "qkvo")
-        gate, up, down = (_take(mlp, f"{name}_proj") for name in ("gate", "up", "down"))
-        q, k = (interleaved(weight, architecture.head_dim) for weight in (q, k))
-        attention.heads = partial(_heads, product(block.input_layernorm, q, k, v), architecture)
-        mlp.project = partial(_halves, product(block.post_attention_layernorm, gate, up))
-        attention.o_proj, mlp.down_proj = product(None, o), product(None, down)
-        del block.input_layernorm, block.post_attention_layernorm
-        block.input_layernorm = block.post_attention_layernorm = partial(_to_unit_length, floor)
-    model.logits = product(model.norm, model.head)  # type: ignore[method-assign, assignment]
-    del model.norm, model.lm_head
-    model.norm = partial(_to_unit_length, floor)  # type: ignore[assignment]
-    model.embed_tokens.register_forward_hook(lambda _, tokens, x: x.float())
-    return model
+class _Block(NamedTuple):
+    qkv: Product
+    output: Product
+    gate_and_up: Product
+    down: Product
 
 
-def _take(module: nn.Module, name: str) -> Tensor:
-    weight = module.get_parameter(f"{name}.weight")
-    delattr(module, name)
-    return weight
+class FusedLlama:
+    def __init__(self, model: Llama, hardware: Hardware) -> None:
+        self.architecture = shape = model.architecture
+        self.frequencies = model.frequencies.to(hardware.device)
+        self._hardware = hardware
+        self._embedding = model.embed_tokens.weight.detach().to(hardware.device)
+        self._smallest_length = torch.tensor(shape.dim * shape.norm_eps, device=hardware.device).sqrt()
+        self._blocks = [self._fused(block) for block in model.layers]
+        self.logits = self._product(model.head_layer.weight, after=model.norm)
 
+    def __call__(self, tokens: Tensor, positions: Tensor | None, attends: Sequence[Attend]) -> Tensor:
+        shape = self.architecture
+        if positions is None:
+            positions = torch.arange(tokens.size(1), device=tokens.device)[None]
+        # With each pair of channels side by side, RoPE is one complex product for queries and keys alike.
+        rotations = torch.complex(*rope_at(positions, self.frequencies).unbind())
+        x = F.embedding(tokens, self._embedding).float()
+        for block, attend in zip(self._blocks, attends, strict=True):
+            heads = block.qkv(self._unit(x)).float().view(*tokens.shape, -1, shape.head_dim).transpose(1, 2)
+            heads[:, : -shape.kv_heads].view(torch.complex64).mul_(rotations)
+            q, k, v = heads.split_with_sizes([shape.heads, shape.kv_heads, shape.kv_heads], 1)
+            x = x + block.output(attend(q, k, v).transpose(1, 2).flatten(2))
+            gate, up = block.gate_and_up(self._unit(x)).chunk(2, -1)
+            x = x + block.down(F.silu(gate) * up)
+        return self._unit(x)
 
-def _to_unit_length(floor: Tensor, x: Tensor) -> Tensor:
-    """What is left of RMSNorm."""
-    return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)
+    def _unit(self, x: Tensor) -> Tensor:
+        """What is left of RMSNorm."""
+        return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self._smallest_length)
 
+    def _fused(self, block: Any) -> _Block:
+        attention = block.self_attn
+        mlp = block.mlp
+        q = interleaved(attention.q_proj.weight, self.architecture.head_dim)
+        k = interleaved(attention.k_proj.weight, self.architecture.head_dim)
+        return _Block(
+            self._product(q, k, attention.v_proj.weight, after=block.input_layernorm),
+            self._product(attention.o_proj.weight),
+            self._product(mlp.gate_proj.weight, mlp.up_proj.weight, after=block.post_attention_layernorm),
+            self._product(mlp.down_proj.weight),
+        )
 
-def _heads(product: Product, shape: Architecture, x: Tensor, rope: Tensor) -> tuple[Tensor, ...]:
-    """With each pair of channels side by side, RoPE is one complex product for queries and keys alike."""
-    heads = product(x).float().view(*x.shape[:2], -1, shape.head_dim).transpose(1, 2)
-    heads[:, : -shape.kv_heads].view(torch.complex64).mul_(torch.complex(*rope.unbind()))
-    return heads.split_with_sizes([shape.heads, shape.kv_heads, shape.kv_heads], 1)
-
-
-def _halves(product: Product, x: Tensor) -> tuple[Tensor, ...]:
-    return product(x).chunk(2, -1)
+    @torch.no_grad()
+    def _product(self, *matrices: Tensor, after: RMSNorm | None = None) -> Product:
+        hardware = self._hardware
+        weight = torch.cat(matrices).to(hardware.device)
+        if after:
+            weight = weight * (after.weight.to(hardware.device).float() * self.architecture.dim**0.5)
+        return product_with(weight.to(hardware.dtype), hardware.may_round)

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import torch
+
 from llama_small.config.generation_settings import GenerationSettings
 from llama_small.console import say
 from llama_small.errors import UserError
 from llama_small.execution.hardware import Hardware
 from llama_small.generation.batching import Ending, Update, generate, in_order
-from llama_small.generation.fused_decoder import for_inference
+from llama_small.generation.decoder import Predictor, checked_predictor
+from llama_small.generation.fused_decoder import FusedLlama
 from llama_small.model_io.stored_model import StoredModel
 from llama_small.tokenizer.json_tokenizer import JsonTokenizer
 
@@ -30,18 +33,20 @@ class Completion:
 
 class Generator:
     def __init__(self, stored: StoredModel, hardware: Hardware) -> None:
-        self.tokenizer, self._name = stored.tokenizer, stored.name
+        self.tokenizer = stored.tokenizer
+        self._name = stored.name
         self.has_template = isinstance(self.tokenizer, JsonTokenizer) and bool(self.tokenizer.chat_template)
-        self.model = for_inference(
-            stored.architecture, stored.weights(), hardware.dtype, hardware.device, hardware.may_round
-        )
+        if stored.is_plain:
+            self.predictor = Predictor(FusedLlama(stored.model(), hardware))
+        else:
+            self.predictor = checked_predictor(stored.model().to(hardware.device, torch.float32))
 
     def stream(
         self, prompts: Iterable[Prompt], settings: GenerationSettings, raw: bool = False
     ) -> Iterator[Update]:
         """Each prompt's samples in turn. `raw` continues the text itself, whatever template the model has."""
         ids = (self.encode(prompt, raw) for prompt in prompts)
-        return in_order(generate(self.model, self.tokenizer, ids, settings))
+        return in_order(generate(self.predictor, self.tokenizer, ids, settings))
 
     def complete(
         self, prompts: Iterable[Prompt], settings: GenerationSettings, raw: bool = False
@@ -66,7 +71,7 @@ class Generator:
             ids = [*self.tokenizer.opening, *self.tokenizer.encode(prompt)] or [self.tokenizer.bos_id]
         else:
             raise UserError(f"a conversation needs a chat template, and {self._name} is used without one.")
-        if len(ids) > (context := self.model.architecture.context):
+        if len(ids) > (context := self.predictor.model.architecture.context):
             say(f"A prompt has {len(ids):,} tokens; the model sees only the last {context:,}.")
         return ids
 

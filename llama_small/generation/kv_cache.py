@@ -14,12 +14,13 @@ from llama_small.model.attention import Attend, attend_causally
 SPARE_POSITIONS = 128
 
 
-class Cache:
-    def __init__(self, architecture: Architecture, rows: int, device: torch.device) -> None:
+class KvCache:
+    def __init__(self, architecture: Architecture, layers: int, rows: int, device: torch.device) -> None:
         # For each layer: (keys or values, row, KV head, position, head_dim).
         shape = (2, rows, architecture.kv_heads, 0, architecture.head_dim)
-        self._layers = [torch.zeros(shape, device=device) for _ in range(architecture.layers)]
-        self._context, self._device = architecture.context, device
+        self._layers = [torch.zeros(shape, device=device) for _ in range(layers)]
+        self._context = architecture.context
+        self._device = device
 
     def filling(self, rows: Sequence[int], length: int) -> list[Attend]:
         """For a pass over the first `length` positions of these rows."""
@@ -41,12 +42,14 @@ class Cache:
         if min(positions) < max(positions):
             rows, places = torch.tensor([range(len(positions)), positions], device=self._device)
             is_later = torch.arange(length, device=self._device) > places.view(-1, 1, 1, 1)
-            place, mask = (rows, slice(None), places), torch.where(is_later, -torch.inf, 0)
+            place = (rows, slice(None), places)
+            mask = torch.where(is_later, -torch.inf, 0)
         return [partial(_attend_next, layer, length, place, mask) for layer in self._layers]
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for layer in self._layers if sources else ():
-            layer[:, targets] = layer[:, sources]
+        if sources:
+            for layer in self._layers:
+                layer[:, targets] = layer[:, sources]
 
     def keep_first(self, rows: int) -> None:
         self._layers = [layer[:, :rows] for layer in self._layers]
@@ -62,7 +65,8 @@ def _attend_next(
     layer: Tensor, length: int, place: Any, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
     keys, values = layer.narrow(3, 0, length).unbind()
-    keys[place], values[place] = k.squeeze(2), v.squeeze(2)
+    keys[place] = k.squeeze(2)
+    values[place] = v.squeeze(2)
     # The queries that share a KV head pass for its positions, so the keys are read once.
     grouped = q.reshape(*keys.shape[:2], -1, q.size(-1))
     return F.scaled_dot_product_attention(grouped, keys, values, mask).reshape(q.shape)

@@ -1,31 +1,34 @@
-"""A completion's text as its pieces come: whole characters, and nothing from a stop text on."""
+"""A completion's text as its tokens come: whole characters, and nothing from a stop text on."""
 
 from collections.abc import Sequence
 
 from llama_small.tokenizer.interface import Tokenizer
 
 INCOMPLETE_CHARACTER = "\ufffd"
-# A piece's text depends on those before it, for the leading space and for a character's bytes.
-PIECES_OF_CONTEXT, MOST_PIECES_HELD = 4, 64
+# A token's text depends on those before it, for the leading space and for a character's bytes.
+TOKENS_OF_CONTEXT = 4
+MOST_TOKENS_HELD = 64
 
 
 class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer = tokenizer
+        self._stops = stops
         self._held = ""  # what may turn out to be the start of a stop text
         self.has_stopped = False
         self._slide(list(prompt))
 
-    def add(self, piece: int) -> str:
+    def add(self, token: int) -> str:
         """The text that is now certain."""
-        self._window.append(piece)
+        self._window.append(token)
         text = self._tokenizer.decode(self._window)
-        if text.endswith(INCOMPLETE_CHARACTER) and len(self._window) < MOST_PIECES_HELD:
+        if text.endswith(INCOMPLETE_CHARACTER) and len(self._window) < MOST_TOKENS_HELD:
             return ""
         pending = self._held + text[self._known :]
         self._slide(self._window)
         if found := [place for stop in self._stops if (place := pending.find(stop)) >= 0]:
-            self._held, self.has_stopped = "", True
+            self._held = ""
+            self.has_stopped = True
             return pending[: min(found)]
         begun = (size for stop in self._stops for size in range(len(stop)) if pending.endswith(stop[:size]))
         certain = len(pending) - max(begun, default=0)
@@ -38,7 +41,7 @@ class TextStream:
 
     def _slide(self, ids: list[int]) -> None:
         # Some decoders give up on a whole run of bytes if it starts within a character.
-        for size in range(PIECES_OF_CONTEXT, 2 * PIECES_OF_CONTEXT):
+        for size in range(TOKENS_OF_CONTEXT, 2 * TOKENS_OF_CONTEXT):
             self._window = ids[-size:]
             text = self._tokenizer.decode(self._window)
             if not text.startswith(INCOMPLETE_CHARACTER):

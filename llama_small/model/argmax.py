@@ -1,4 +1,4 @@
-"""The likeliest pieces of each row of logits, several times faster on a CPU than `argmax` and `topk`."""
+"""The likeliest tokens of each row of logits, several times faster on a CPU than `argmax` and `topk`."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 BLOCK = 64
 
 
-def best_pieces(logits: Tensor) -> Tensor:
+def best_tokens(logits: Tensor) -> Tensor:
     """The first of equals."""
     if not logits.is_cpu:
         return logits.argmax(1)
@@ -21,7 +21,7 @@ def best_pieces(logits: Tensor) -> Tensor:
 
 
 def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Values and pieces. The maxima of blocks are vectorized, and rule most blocks out."""
+    """Values and tokens. The maxima of blocks are vectorized, and rule most blocks out."""
     if logits.size(1) < 4 * BLOCK * count:
         return logits.topk(count)
     if spare := -logits.size(1) % BLOCK:

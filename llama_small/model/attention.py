@@ -13,7 +13,9 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 # In bf16, plain products are twice as fast as the library's CPU kernel. Their weights grow with the
 # square of the length, so those of late positions are recomputed in the backward pass.
-LONGEST_PLAIN, LONGEST_KEPT, QUERY_BLOCK = 2048, 1024, 128
+LONGEST_PLAIN = 2048
+LONGEST_KEPT = 1024
+QUERY_BLOCK = 128
 FUTURE = torch.full((QUERY_BLOCK, QUERY_BLOCK), -torch.inf, dtype=torch.bfloat16, device="cpu").triu(1)
 
 
@@ -23,12 +25,13 @@ def attend_causally(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     group = q.size(1) // k.size(1)
     # Of CUDA's kernels that never hold all the scores, the one for fp32 can't group queries.
     if q.is_cuda and q.dtype == torch.float32:
-        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=group > 1)
+        k = k.repeat_interleave(group, dim=1)
+        v = v.repeat_interleave(group, dim=1)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) > k.size(1))
 
 
 class PackedAttention:
-    """Examples lie end to end in one row, and each attends to itself. A mask would cost the row's square."""
+    """Examples lie end to end, and each attends to itself. A mask would cost the square of their total."""
 
     lengths: Sequence[int] = ()
 
@@ -39,13 +42,15 @@ class PackedAttention:
 
 def _attend_in_blocks(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Blocks of queries skip most of the masked half. Keys and values have batch and heads flattened."""
-    outputs, end = [], 0
+    outputs = []
+    end = 0
     for block in q.split(QUERY_BLOCK, dim=2):
         end += block.size(2)
         seen = block, keys[:, :end], values[:, :end]
-        recomputes = end > LONGEST_KEPT and block.requires_grad
-        output = checkpoint(_attend_last, *seen, use_reentrant=False) if recomputes else _attend_last(*seen)
-        outputs.append(output)
+        if end > LONGEST_KEPT and block.requires_grad:
+            outputs.append(checkpoint(_attend_last, *seen, use_reentrant=False))
+        else:
+            outputs.append(_attend_last(*seen))
     return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 
 

@@ -8,25 +8,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llama_small.config.architecture import PROJECTIONS, Lora
-from llama_small.model.dropout import dropout
+from llama_small.errors import UserError
+from llama_small.model.dropout import Dropout
 from llama_small.model.llama import EMBEDDING, HEAD, Llama
 
 ADDED_ROWS = "token_adapter.trainable_tokens_delta"  # Despite its name, it holds whole rows.
 
 
-class LoraLinear(nn.Module):
-    def __init__(self, weight: Tensor, lora: Lora, generator: torch.Generator) -> None:
-        super().__init__()
-        outputs, inputs = weight.shape
-        down = torch.empty(lora.rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
-        self.weight = nn.Parameter(weight, requires_grad=False)
-        self.lora_A, self.lora_B = _holding(weight=down), _holding(weight=torch.zeros(outputs, lora.rank))
-        self.scale, self.dropout_rate = lora.alpha / lora.rank, lora.dropout
-        self.dropout_keys: Tensor | None = None
+class LoraLinear(nn.Linear):
+    def add_adapter(self, lora: Lora, generator: torch.Generator) -> None:
+        bound = self.in_features**-0.5
+        down = torch.empty(lora.rank, self.in_features).uniform_(-bound, bound, generator=generator)
+        self.lora_A = _holding(weight=down)
+        self.lora_B = _holding(weight=torch.zeros(self.out_features, lora.rank))
+        self.lora_dropout = Dropout(lora.dropout)
+        self.scale = lora.alpha / lora.rank
 
     def forward(self, x: Tensor) -> Tensor:
-        low_rank = F.linear(dropout(x, self.dropout_keys, self.dropout_rate), self.lora_A.weight)
-        return F.linear(x, self.weight) + F.linear(low_rank * self.scale, self.lora_B.weight)
+        low_rank = F.linear(self.lora_dropout(x), self.lora_A.weight)
+        return super().forward(x) + F.linear(low_rank * self.scale, self.lora_B.weight)
 
 
 class TableWithRows(nn.Module):
@@ -44,28 +44,33 @@ class TableWithRows(nn.Module):
     def weight(self) -> Tensor:
         return self.table.index_copy(0, self.ids, self.token_adapter.trainable_tokens_delta)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.weight)
+    def forward(self, x: Tensor) -> Tensor:
+        """As the head it gets hidden states, and as the embedding ids."""
+        return F.linear(x, self.weight) if x.is_floating_point() else F.embedding(x, self.weight)
 
 
 def add_adapters(model: Llama, lora: Lora, added: range, seed: int) -> None:
-    """Freeze the model, and give it adapters that change nothing yet."""
-    model.requires_grad_(False)
+    """Give a frozen model adapters that change nothing yet."""
     generator = torch.Generator().manual_seed(seed)
-    for block in model.layers:
-        for path in map(PROJECTIONS.__getitem__, lora.targets):
-            block.set_submodule(path, LoraLinear(block.get_parameter(f"{path}.weight").data, lora, generator))
-    for name in _tables(model.architecture.tie_embeddings) if added else ():
-        setattr(model, name, TableWithRows(model.get_parameter(f"{name}.weight").data, added))
+    for target in lora.targets:
+        # A variant may have wrapped a projection in modules of its own.
+        layers: list[Any] = [
+            layer
+            for name, layer in model.named_modules()
+            if f".{PROJECTIONS[target]}." in f"{name}." and type(layer) is nn.Linear
+        ]
+        if not layers:
+            raise UserError(f"--lora-targets {target}: the model has no linear layer {PROJECTIONS[target]}.")
+        for layer in layers:
+            layer.__class__ = LoraLinear  # In place, so that a variant's hooks stay on it.
+            layer.add_adapter(lora, generator)
+    if added:
+        for name in _tables(model.architecture.tie_embeddings):
+            setattr(model, name, TableWithRows(model.get_parameter(f"{name}.weight").data, added))
     # The residual stream stays fp32, and the first block then compiles like the others.
     model.embed_tokens.register_forward_hook(
         lambda _, tokens, x: x.float().requires_grad_(x.requires_grad or torch.is_grad_enabled())
     )
-
-
-def set_dropout_keys(layers: list[LoraLinear], keys: Tensor | None) -> None:
-    for index, layer in enumerate(layers, 1):
-        layer.dropout_keys = None if keys is None else keys ^ (index * 0x9E3779B1 & 0x7FFFFFFF)
 
 
 def merged(
@@ -73,23 +78,27 @@ def merged(
 ) -> dict[str, Tensor]:
     """In fp32, since bf16 would round most of a small update away."""
     weights = {name: weight.to(torch.float32, copy=True) for name, weight in base.items()}
+    # A variant's own weights are trained whole.
+    weights |= {name: tensor.cpu().clone() for name, tensor in adapter.items() if name in base}
     for name, tensor in adapter.items():
         if name.endswith(".lora_A.weight"):
             up = adapter[name.replace("lora_A", "lora_B")].cpu()
-            weights[name.replace(".lora_A", "")].addmm_(
-                up, tensor.cpu(), alpha=config["lora_alpha"] / config["r"]
-            )
+            scale = config["lora_alpha"] / config["r"]
+            weights[name.replace(".lora_A", "")].addmm_(up, tensor.cpu(), alpha=scale)
         elif name.endswith(ADDED_ROWS):
             table = name.removesuffix(f".{ADDED_ROWS}")
             weights[f"{table}.weight"][config["trainable_token_indices"][table]] = tensor.cpu()
     return weights
 
 
-def adapter_config(lora: Lora, added: range, is_tied: bool, base: str) -> dict[str, Any]:
+def adapter_config(
+    lora: Lora, added: range, is_tied: bool, base: str, revision: str | None
+) -> dict[str, Any]:
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": revision,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_dropout": lora.dropout,

@@ -9,10 +9,13 @@ import numpy as np
 
 from llama_small import storage
 from llama_small.config.architecture import Architecture
-from llama_small.model.llama import interleaved, rope_frequencies
+from llama_small.errors import UserError
+from llama_small.file_names import BEST, FINAL
+from llama_small.model.building import weights_of
+from llama_small.model.llama import rope_frequencies
 from llama_small.model_io.gguf_vocabulary import add_vocabulary
 from llama_small.model_io.stored_model import StoredModel
-from llama_small.model_io.writing import stored_name
+from llama_small.model_io.writing import interleaved, stored_name
 from llama_small.tokenizer.loading import as_json
 
 TYPES = {
@@ -23,22 +26,26 @@ TYPES = {
 
 
 def write_gguf(model: StoredModel, path: Path, type_name: str) -> None:
-    shape, (matrix_type, file_type) = model.architecture, TYPES[type_name]
+    if not model.is_plain:
+        raise UserError(f"{model.name} doesn't run as a plain LLaMA here, and llama.cpp knows only those.")
+    shape = model.architecture
+    matrix_type, file_type = TYPES[type_name]
     writer = gguf.GGUFWriter(None, "llama")
-    writer.add_name(Path(model.name).name or "llama_small")
+    names = [name for name in Path(model.name).parts if name not in (BEST, FINAL)]
+    writer.add_name(names[-1] if names else "llama_small")
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_architecture(writer, shape)
     add_vocabulary(writer, as_json(model.tokenizer), shape.vocab_size)
 
     their_names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.layers)
-    for name, weight in model.weights().items():
+    for name, weight in weights_of(model.model()).items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             weight = interleaved(weight, shape.head_dim)  # llama.cpp rotates neighbouring channels.
         kind = matrix_type if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
         if weight.size(-1) % gguf.GGML_QUANT_SIZES[kind][0]:  # Its rows don't fill whole blocks.
             kind = gguf.GGMLQuantizationType.F16
-        data = gguf.quants.quantize(np.ascontiguousarray(weight.float().numpy()), kind)
+        data = gguf.quants.quantize(np.ascontiguousarray(weight.detach().float().numpy()), kind)
         writer.add_tensor(str(their_names.get_name(stored_name(name), [".weight"])), data, raw_dtype=kind)
 
     with storage.atomically(path) as aside:
@@ -56,6 +63,8 @@ def _add_architecture(writer: Any, shape: Architecture) -> None:
     writer.add_feed_forward_length(shape.hidden_dim)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(shape.head_dim)
+    writer.add_value_length(shape.head_dim)
     writer.add_layer_norm_rms_eps(shape.norm_eps)
     writer.add_rope_dimension_count(shape.head_dim)
     writer.add_rope_freq_base(shape.rope_theta)

@@ -1,4 +1,4 @@
-"""Opening a stored model: ours or anyone's, whole or an adapter. Nothing in it is ever run."""
+"""Opening a stored model: ours or anyone's, whole or an adapter. Nothing in its folder is ever run."""
 
 import dataclasses
 import hashlib
@@ -14,12 +14,18 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from llama_small import storage
-from llama_small.config.model_config import architecture_of
+from llama_small.config.architecture import Architecture
+from llama_small.config.model_config import CHANGES, CONFIG_NAMES, architecture_of
+from llama_small.config.own_code import OwnCode, short_reference
+from llama_small.config.source_hashes import MODEL_SOURCE
+from llama_small.console import say
 from llama_small.errors import UserError
-from llama_small.file_names import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG_FILE, WEIGHTS_FILE
+from llama_small.file_names import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG_FILE, OWN_CODE, WEIGHTS_FILE
 from llama_small.hub import model_folder, weight_files
-from llama_small.model.llama import EMBEDDING, HEAD, weight_shapes
+from llama_small.model.building import MisfitError, Variant, model_with, weights_of
+from llama_small.model.llama import EMBEDDING, HEAD, Llama
 from llama_small.model.lora import merged
+from llama_small.model.probes import is_plain_llama
 from llama_small.model_io.writing import ADAPTER_PREFIX
 from llama_small.tokenizer.interface import Tokenizer
 from llama_small.tokenizer.loading import load_tokenizer
@@ -27,37 +33,73 @@ from llama_small.tokenizer.loading import load_tokenizer
 PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+# Adapters store their base's fingerprint, so these keep their places. Later fields count if they are set.
+FIRST_FIELDS = (*CONFIG_NAMES, "rope_scaling", "earlier_context")
+
+
 class StoredModel:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, variant: OwnCode | None = None) -> None:
         """`name` is a run folder, a model folder, a checkpoint or a Hub name."""
-        self.name, self.folder = name, model_folder(name)
+        self.name = name
+        self.folder = model_folder(name)
         has_weights = (self.folder / WEIGHTS_FILE).exists()
         self._is_adapter = (self.folder / ADAPTER_FILE).is_file() and not has_weights
         self._files = [ADAPTER_FILE] if self._is_adapter else weight_files(self.folder)
         if self._is_adapter and not read_record(self.folder / ADAPTER_FILE):
             raise UserError(f"{name} is another program's adapter. Merge it with PEFT, and open the result.")
-        for file in ["config.json", *self._files]:
+        for file in [CONFIG_FILE, *self._files]:
             if not (self.folder / file).is_file():
                 raise UserError(f"{name} lacks its {file}.")
-        self.architecture = architecture_of(storage.read_json(self.folder / CONFIG_FILE), name)
+        config = storage.read_json(self.folder / CONFIG_FILE)
+        self.architecture = architecture_of(config, name)
+        self._changes: dict[str, Any] = config.get(CHANGES, {})
+        self._variant = variant
+        is_unedited = is_plain_llama(self.architecture)
+        self.is_plain = is_unedited and not variant
+        self._check_variant()
+        self._check_source(is_unedited)
+
+    @property
+    def has_variant(self) -> bool:
+        """Whether it was trained with one."""
+        return "variant" in self._changes
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.folder)
         if tokenizer.vocab_size > self.architecture.vocab_size:
             raise UserError(
-                f"the tokenizer of {self.name} has {tokenizer.vocab_size:,} pieces, "
+                f"the tokenizer of {self.name} has {tokenizer.vocab_size:,} tokens, "
                 f"but the model only {self.architecture.vocab_size:,}."
             )
         return tokenizer
 
     @cached_property
     def fingerprint(self) -> str:
-        hashed = hashlib.sha256(json.dumps(dataclasses.astuple(self.architecture)).encode())
+        shape = dataclasses.asdict(self.architecture)
+        shape["rope_scaling"] = shape["rope_scaling"] and list(shape["rope_scaling"].values())
+        first = [shape.pop(name) for name in FIRST_FIELDS]
+        fields = dataclasses.fields(self.architecture)
+        later = [[f.name, shape[f.name]] for f in fields if shape.get(f.name, f.default) != f.default]
+        hashed = hashlib.sha256(json.dumps(first + later).encode())
         for name in self._files:
             with (self.folder / name).open("rb") as file:
                 hashlib.file_digest(file, lambda: hashed)
         return hashed.hexdigest()[:24]
+
+    def model(self) -> Llama:
+        """Ready to use, with its weights in the types that they are stored in, and with the variant."""
+        model = self.as_trained(self.weights())
+        if self._variant and not self.has_variant:
+            Variant(self._variant.function, seed=0).apply(model.float())
+        return model.eval()
+
+    def as_trained(self, weights: dict[str, Tensor], architecture: Architecture | None = None) -> Llama:
+        """The model that `weights` are for. It has the variant only if it was trained with it."""
+        try:
+            return model_with(architecture or self.architecture, weights, self._trained_variant())
+        except MisfitError as misfit:
+            raise UserError(f"{self.name} {misfit}.") from None
 
     def weights(self) -> dict[str, Tensor]:
         """In the types that they are stored in."""
@@ -70,17 +112,27 @@ class StoredModel:
                         weights[ours] = file.get_tensor(key)
         if self._is_adapter:
             weights = self._merged_into_base(weights)
+        if self._changes:
+            return weights
         if self.architecture.tie_embeddings and HEAD in weights:
             head = weights.pop(HEAD)
             if not torch.equal(head, weights.setdefault(EMBEDDING, head)):
                 raise UserError(f"{self.name} sets tie_word_embeddings, but its head is not its embedding.")
-        self._check(weights)
+        for weight in weights.values():
+            if weight.dtype not in PLAIN_TYPES:
+                raise UserError(f"{self.name} is quantized ({weight.dtype}). Use the original model.")
         return weights
+
+    def _trained_variant(self) -> Variant | None:
+        if not (self._variant and self.has_variant):
+            return None
+        return Variant(self._variant.function, self._changes["seed"])
 
     def _merged_into_base(self, adapter: dict[str, Tensor]) -> dict[str, Tensor]:
         config = storage.read_json(self.folder / ADAPTER_CONFIG)
+        name = "@".join(filter(None, [config["base_model_name_or_path"], config.get("revision")]))
         try:
-            base = StoredModel(config["base_model_name_or_path"])
+            base = StoredModel(name, self._variant)
         except UserError as error:
             raise UserError(f"{self.name} is an adapter, and its base can't be opened: {error}") from None
         if base.fingerprint != read_record(self.folder / ADAPTER_FILE)["base"]:
@@ -88,26 +140,50 @@ class StoredModel:
                 f"{base.name} has changed since {self.name} was trained on it. The run's best/ and final/ "
                 "don't depend on it."
             )
-        return merged(with_room(base.weights(), self.architecture.vocab_size), adapter, config)
+        model = base.as_trained(with_room(base.weights(), self.architecture.vocab_size), self.architecture)
+        if (variant := self._trained_variant()) and not base.has_variant:
+            variant.apply(model.float())
+        return merged({name: weight.detach() for name, weight in weights_of(model).items()}, adapter, config)
 
-    def _check(self, weights: dict[str, Tensor]) -> None:
-        shapes = weight_shapes(self.architecture)
-        for name in sorted(shapes.keys() | weights.keys()):
-            if name not in weights:
-                raise UserError(f"{self.name} lacks the weight {name}.")
-            if weights[name].shape != shapes.get(name):
-                found = f"{name} of shape {list(weights[name].shape)}"
-                raise UserError(f"{self.name} has a weight {found}, which its config doesn't call for.")
-            if weights[name].dtype not in PLAIN_TYPES:
-                raise UserError(f"{self.name} is quantized ({weights[name].dtype}). Use the original model.")
+    def _check_variant(self) -> None:
+        if not self.has_variant:
+            return
+        recorded = str(self._changes["variant"])
+        copy = f"The run's folder has a copy of its source, in {OWN_CODE}/variant/."
+        if not self._variant or self._variant.name != recorded.rpartition(":")[2]:
+            raise UserError(
+                f"{self.name} was trained with a variant, and opening a model runs no code by itself. "
+                f"If you trust it, pass --variant {recorded}. {copy}"
+            )
+        if self._variant.fingerprint != self._changes["variant_fingerprint"]:
+            say(f"{self._variant.reference} has been edited since {self.name} was trained. {copy}")
+
+    def _check_source(self, is_unedited: bool) -> None:
+        trained_by = self._changes.get("model_source")
+        if trained_by and is_unedited:
+            raise UserError(f"{self.name} was trained with an edited model/llama.py. Open it with that edit.")
+        if not is_unedited and trained_by != MODEL_SOURCE:
+            say(f"model/ has been edited since {self.name} was trained. Its weights run in today's model.")
+
+
+def changes_to_record(architecture: Architecture, variant: OwnCode | None, seed: int) -> dict[str, Any]:
+    """How a model that is being trained differs from a plain LLaMA."""
+    changes: dict[str, Any] = {}
+    if variant:
+        reference = short_reference(variant.reference)
+        changes |= {"variant": reference, "variant_fingerprint": variant.fingerprint, "seed": seed}
+    if not is_plain_llama(architecture):
+        changes["model_source"] = MODEL_SOURCE
+    return changes
 
 
 def with_room(weights: dict[str, Tensor], vocab_size: int) -> dict[str, Tensor]:
     """Its tables extended with zeros to `vocab_size` rows."""
-    tables = {name: weights[name] for name in (EMBEDDING, HEAD) if name in weights}
-    return weights | {
-        n: torch.nn.functional.pad(t, (0, 0, 0, vocab_size - len(t))) for n, t in tables.items()
-    }
+    extended = dict(weights)
+    for name in weights.keys() & {EMBEDDING, HEAD}:
+        if missing := vocab_size - len(weights[name]):
+            extended[name] = torch.nn.functional.pad(weights[name], (0, 0, 0, missing))
+    return extended
 
 
 def read_record(weights_file: Path) -> dict[str, Any]:

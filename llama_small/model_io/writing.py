@@ -10,8 +10,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from llama_small import storage
-from llama_small.config.architecture import Architecture
-from llama_small.config.model_config import config_of
 from llama_small.file_names import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG_FILE, WEIGHTS_FILE
 from llama_small.tokenizer.interface import Tokenizer
 
@@ -20,7 +18,7 @@ ADAPTER_PREFIX = "base_model.model."
 
 def write_model(
     folder: Path,
-    architecture: Architecture,
+    config: dict[str, Any],
     tokenizer: Tokenizer,
     weights: Mapping[str, Tensor],
     record: dict[str, Any],
@@ -30,8 +28,8 @@ def write_model(
     stops = sorted(tokenizer.stop_ids)
     ends = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stops if len(stops) > 1 else stops[0]}
     folder.mkdir()
-    storage.write_json(folder / CONFIG_FILE, config_of(architecture) | ends | {"dtype": "float32"})
-    for name, content in tokenizer.files(architecture.context).items():
+    storage.write_json(folder / CONFIG_FILE, config | ends | {"dtype": "float32"})
+    for name, content in tokenizer.files(config["max_position_embeddings"]).items():
         (folder / name).write_bytes(content)
     if adapter_config:
         (folder / ADAPTER_CONFIG).write_text(json.dumps(adapter_config, indent=2), encoding="utf-8")
@@ -39,15 +37,20 @@ def write_model(
 
 
 def stored_name(name: str, file: str = WEIGHTS_FILE) -> str:
-    return ADAPTER_PREFIX * (file == ADAPTER_FILE) + (
-        name if name.startswith("lm_head.") else f"model.{name}"
-    )
+    theirs = name if name.startswith("lm_head.") else f"model.{name}"
+    return ADAPTER_PREFIX + theirs if file == ADAPTER_FILE else theirs
+
+
+def interleaved(weight: Tensor, head_dim: int) -> Tensor:
+    """A query or key matrix in which the channels that RoPE pairs are neighbours."""
+    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def write_weights(path: Path, weights: Mapping[str, Tensor], record: dict[str, Any]) -> None:
     named = {stored_name(name, path.name): weight for name, weight in weights.items()}
-    # One entry only: safetensors writes several in a random order, and equal runs must give equal bytes.
-    write_tensors(path, named, {"llama_small": json.dumps(record)})
+    # transformers 4 refuses metadata without a format.
+    write_tensors(path, named, {"format": "pt", "llama_small": json.dumps(record)})
+    _sort_metadata(path)
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
@@ -59,3 +62,13 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     except SafetensorError as error:
         raise OSError(f"can't write {path}: {error}") from None
     path.chmod(mode)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes its entries in a random order, and equal runs must give equal bytes."""
+    with path.open("r+b") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))

@@ -26,7 +26,7 @@ class FullySharded(Layout):
         for block in model.layers:
             fully_shard(block, mesh=self._mesh)
 
-    def wrap(self, objective: nn.Module) -> nn.Module:
+    def wrap(self, objective: nn.Module, is_plain: bool) -> nn.Module:
         # Resharding at once keeps the parameters the shards, also after validation's lone forward pass.
         fully_shard(objective, mesh=self._mesh, reshard_after_forward=True)
         return objective

@@ -13,9 +13,11 @@ from llama_small.parallel.world import World
 
 class Layout:
     def __init__(self, world: World) -> None:
-        self.world, self.shards = world, Shards()
-        # Ranks that see different rows. Their gradients are averaged.
-        self.data_rank, self.data_size = world.rank, world.size
+        self.world = world
+        self.shards = Shards()
+        # Ranks that see different sequences. Their gradients are averaged.
+        self.data_rank = world.rank
+        self.data_size = world.size
         self.data_group: Any = None
         # Adding a few rows into a table's gradient is quick, and on a CPU also deterministic.
         self.sparse_gradients = world.device.type == "cpu"
@@ -24,11 +26,16 @@ class Layout:
         """Move a whole model from the CPU to where this rank trains it."""
         model.to(self.world.device)
 
-    def wrap(self, objective: nn.Module) -> nn.Module:
+    def wrap(self, objective: nn.Module, is_plain: bool) -> nn.Module:
         """A module whose backward pass also averages the gradients."""
         if self.data_size == 1:
             return objective
-        return DistributedDataParallel(objective, process_group=self.data_group, gradient_as_bucket_view=True)
+        return DistributedDataParallel(
+            objective,
+            process_group=self.data_group,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=not is_plain,
+        )
 
     def accumulating(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
         """The context for each micro-batch of a step but the last."""

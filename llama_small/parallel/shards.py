@@ -17,6 +17,9 @@ class Shards:
     whole_shapes: Mapping[str, torch.Size] = field(default_factory=dict)
     group: Any = None
 
+    def whole_shape(self, name: str, part: Tensor) -> torch.Size:
+        return self.whole_shapes.get(name, part.shape)
+
     def part(self, name: str, whole: Tensor) -> Tensor:
         if (dim := self._dim(name, whole)) is None:
             return whole

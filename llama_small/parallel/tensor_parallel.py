@@ -7,7 +7,7 @@ import torch
 from fairscale.nn.model_parallel import initialize, layers, mappings
 from torch import Tensor, nn
 
-from llama_small.model.llama import EMBEDDING, HEAD, Llama, weight_shapes
+from llama_small.model.llama import EMBEDDING, HEAD, Llama
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.shards import Shards
 from llama_small.parallel.world import World
@@ -27,7 +27,7 @@ class TensorParallel(Layout):
         self.data_rank, self.data_size = self.data_group.rank(), self.data_group.size()
 
     def place(self, model: Llama) -> None:
-        shapes = weight_shapes(model.architecture)
+        shapes = {name: weight.shape for name, weight in model.named_parameters()}
         dims = {name: dim for name in shapes if (dim := _split_dim(name)) is not None}
         self.shards = Shards(dims, shapes, self._group)
         for name in dims:
@@ -48,7 +48,9 @@ class TensorParallel(Layout):
 
 def _split_dim(name: str) -> int | None:
     layer = name.split(".")[-2]
-    return 0 if layer in SPLIT_OUTPUTS else 1 if layer in SPLIT_INPUTS or name in (EMBEDDING, HEAD) else None
+    if layer in SPLIT_OUTPUTS:
+        return 0
+    return 1 if layer in SPLIT_INPUTS or name in (EMBEDDING, HEAD) else None
 
 
 def _parallel_layer(name: str, rows: int, columns: int) -> nn.Module:

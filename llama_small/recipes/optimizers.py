@@ -8,12 +8,14 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from llama_small.data.vocabulary import Vocabulary
 from llama_small.parallel.shards import Shards
 
 Tensors = Mapping[str, Tensor]
@@ -29,15 +31,37 @@ CACHED_ENTRIES = 1 << 19
 LARGEST_STACK = 1 << 23  # entries orthogonalized at once
 
 
+class Trained(NamedTuple):
+    """What a recipe makes its optimizers for."""
+
+    weights: Tensors  # this rank's part of each
+    shards: Shards
+    vocabulary: Vocabulary
+    dtype: torch.dtype  # of the matrix products
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.shards.whole_shape(name, self.weights[name])
+
+
 @dataclass
 class Optimizer:
     weights: Tensors
     lr: float
     # For each kind of state, a tensor for each weight.
-    state: dict[str, dict[str, Tensor]] = field(init=False)
+    state: dict[str, dict[str, Tensor]] = field(init=False, default_factory=dict)
 
     def step(self, gradients: Tensors, step: int, lr_scale: float, failed: Tensor) -> None:
         raise NotImplementedError
+
+    def saved(self) -> dict[str, Tensor]:
+        """This rank's part of the state, by keys of the form WEIGHT.KIND."""
+        return {f"{name}.{kind}": part for kind, parts in self.state.items() for name, part in parts.items()}
+
+    def restore(self, saved: Tensors) -> None:
+        """A kind of state that an earlier release didn't keep starts anew."""
+        for key, part in self.saved().items():
+            if key in saved:
+                part.copy_(saved[key])
 
     def _zeros(self) -> dict[str, Tensor]:
         return {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
@@ -76,10 +100,10 @@ class AdamW(Optimizer):
 
 @dataclass
 class RowAdam(Optimizer):
-    """Adam for one table of pieces, with one variance for each row and no momentum.
+    """Adam for tables with a row for each token, with one variance for each row and no momentum.
 
-    With `groups` (pieces, traits), each group of rows also moves as one, by its summed gradient. A
-    rare piece then learns from every piece that is spelled like it. Group 0 stands for none.
+    With `groups` (tokens, traits), each group of rows also moves as one, by its summed gradient. A
+    rare token then learns from every token that is spelled like it. Group 0 stands for none.
     """
 
     beta2: float
@@ -88,39 +112,47 @@ class RowAdam(Optimizer):
     group_lr: float = 0.0
 
     def __post_init__(self) -> None:
-        ((name, weight),) = self.weights.items()
-        self._rows = torch.arange(self.shards.whole_shapes.get(name, weight.shape)[0], device=weight.device)
-        self.state = {"variance": {name: weight.new_zeros(len(self._rows))}}
-        if self.groups is not None:
-            self.state["group_variance"] = {name: weight.new_zeros(int(self.groups.max()) + 1)}
-            self.groups = self.groups.to(weight.device)
+        self.state = {"variance": {}, "group_variance": {}}
+        for name, weight in self.weights.items():
+            self.state["variance"][name] = weight.new_zeros(self.shards.whole_shape(name, weight)[0])
+            if self.groups is not None:
+                self.state["group_variance"][name] = weight.new_zeros(int(self.groups.max()) + 1)
+                self.groups = self.groups.to(weight.device)
 
     def step(self, gradients: Tensors, step: int, lr_scale: float, failed: Tensor) -> None:
-        ((name, weight),) = self.weights.items()
-        whole, rate = self.shards.whole(name, gradients[name]), -lr_scale * (1 - failed)
-        scales, is_used = self._scales(whole, self.state["variance"][name], step)
+        scale = -lr_scale * (1 - failed)
+        for name, weight in self.weights.items():
+            gradient = self.shards.whole(name, gradients[name])
+            if self.shards.split_dims:
+                update = torch.zeros_like(gradient)
+                self._add_update(update, name, gradient, step, scale)
+                weight.add_(self.shards.part(name, update))
+            else:
+                self._add_update(weight, name, gradient, step, scale)
+            gradients[name].zero_()
+
+    def _add_update(self, table: Tensor, name: str, gradient: Tensor, step: int, scale: Tensor) -> None:
+        row_scales, is_used = self._scales(gradient, self.state["variance"][name], step)
         # A row without a gradient doesn't move. On a GPU, finding such rows would make the host wait.
-        rows = is_used.nonzero()[:, 0] if whole.is_cpu else self._rows
-        gradient = _finite_(whole.index_select(0, rows))
-        moved = torch.zeros_like(whole) if self.shards.split_dims else weight
+        rows = is_used.nonzero()[:, 0] if table.is_cpu else torch.arange(len(table), device=table.device)
+        gradient = _finite_(gradient.index_select(0, rows))
         if self.groups is not None:
-            sums = _group_sums(gradient, self.groups[rows], len(self.state["group_variance"][name]))
-            group_scales, _ = self._scales(sums, self.state["group_variance"][name], step)
-            steps = _finite_(sums.mul_(group_scales * (rate * self.group_lr)))
+            group_variance = self.state["group_variance"][name]
+            sums = _group_sums(gradient, self.groups[rows], len(group_variance))
+            group_scales, _ = self._scales(sums, group_variance, step)
+            group_updates = _finite_(sums.mul_(group_scales * (scale * self.group_lr)))
             # A CPU takes a few rows at a time, which stay in its cache.
-            size = CACHED_ENTRIES // moved.size(1) if moved.is_cpu else len(moved)
-            for some_rows, their_groups in zip(moved.split(size), self.groups.split(size), strict=True):
-                some_rows.add_(F.embedding_bag(their_groups, steps, mode="sum"))
-        moved.index_add_(0, rows, gradient.mul_(scales[rows] * (rate * self.lr)))
-        if moved is not weight:
-            weight.add_(self.shards.part(name, moved))
-        gradients[name].zero_()
+            size = CACHED_ENTRIES // table.size(1) if table.is_cpu else len(table)
+            for some_rows, their_groups in zip(table.split(size), self.groups.split(size), strict=True):
+                some_rows.add_(F.embedding_bag(their_groups, group_updates, mode="sum"))
+        table.index_add_(0, rows, gradient.mul_(row_scales[rows] * (scale * self.lr)))
 
     def _scales(self, gradient: Tensor, variance: Tensor, step: int) -> tuple[Tensor, Tensor]:
         """Adam's factor for each row, and whether the row has a gradient."""
         squares = torch.linalg.vector_norm(gradient, dim=1).square_() / gradient.size(1)
         variance.lerp_(squares, 1 - self.beta2)
-        return _finite_((variance / (1 - self.beta2 ** (step + 1)) + 1e-24).rsqrt_())[:, None], squares > 0
+        unbiased = variance / (1 - self.beta2 ** (step + 1))
+        return _finite_((unbiased + 1e-24).rsqrt_())[:, None], squares > 0
 
 
 @dataclass
@@ -136,29 +168,26 @@ class Muon(Optimizer):
         self.state = {"momentum": self._zeros()}
         by_shape = defaultdict(list)
         for name, weight in self.weights.items():
-            by_shape[self.shards.whole_shapes.get(name, weight.shape)].append(name)
-        self._stacks = [
-            names[start : start + size]
-            for shape, names in by_shape.items()
-            for size in [max(1, LARGEST_STACK // shape.numel())]
-            for start in range(0, len(names), size)
-        ]
+            by_shape[self.shards.whole_shape(name, weight)].append(name)
+        self._stacks = []
+        for shape, names in by_shape.items():
+            size = max(1, LARGEST_STACK // shape.numel())
+            self._stacks += [names[start : start + size] for start in range(0, len(names), size)]
 
     def step(self, gradients: Tensors, step: int, lr_scale: float, failed: Tensor) -> None:
-        rate = self.lr * lr_scale * (1 - failed)
+        lr = self.lr * lr_scale * (1 - failed)
         for names in self._stacks:
-            weights, mine = [self.weights[name] for name in names], [gradients[name] for name in names]
+            weights = [self.weights[name] for name in names]
+            mine = [gradients[name] for name in names]
             momenta = [self.state["momentum"][name] for name in names]
             torch._foreach_lerp_(momenta, mine, 1 - self.momentum)
             torch._foreach_lerp_(mine, momenta, self.momentum)
             # Orthogonalizing a shard would be another algorithm.
             stack = torch.stack([self.shards.whole(name, gradients[name]) for name in names])
             updates = _finite_(orthogonalize(stack, self.dtype).float())
-            updates *= rate * math.sqrt(max(1, stack.size(1) / stack.size(2)))
-            torch._foreach_mul_(weights, 1 - rate * self.weight_decay)
-            torch._foreach_sub_(
-                weights, [self.shards.part(n, u) for n, u in zip(names, updates, strict=True)]
-            )
+            updates *= lr * math.sqrt(max(1, stack.size(1) / stack.size(2)))
+            torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
+            torch._foreach_sub_(weights, list(map(self.shards.part, names, updates)))
             torch._foreach_zero_(mine)
 
 
@@ -185,5 +214,5 @@ def _group_sums(rows: Tensor, groups: Tensor, count: int) -> Tensor:
 
 
 def _finite_(update: Tensor) -> Tensor:
-    """A failed step has a rate of zero, but zero times NaN would still be NaN."""
+    """A failed step has a learning rate of zero, but zero times NaN would still be NaN."""
     return update.nan_to_num_(0, 0, 0)

@@ -1,12 +1,13 @@
 """A checkpoint is a model's or an adapter's folder, the optimizer's tensors and `state.json`."""
 
+import dataclasses
 import zlib
-from collections.abc import Iterator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from llama_small import storage
@@ -16,61 +17,77 @@ from llama_small.model_io.writing import stored_name, write_tensors
 from llama_small.training.step import Trainer
 
 
+@dataclass
+class RunState:
+    """What a run knows besides its tensors."""
+
+    step: int = 0
+    tokens: int = 0
+    validated_step: int | None = None
+    scores: dict[str, float] = field(default_factory=dict)  # of that step
+    first: dict[str, float] = field(default_factory=dict)  # the loss of trained first weights
+    sample: str = ""
+    speed: dict[str, float] = field(default_factory=dict)
+
+
 def whole_weights(trainer: Trainer) -> dict[str, Tensor]:
-    """Those that are trained. All ranks must call this together, and only the first gets the tensors."""
-    return _gathered(trainer, ((name, name, part) for name, part in trainer.weights.items()))
+    """All ranks of a split model must call this together, and only the first gets the tensors."""
+    return _gathered(trainer, {name: (name, part) for name, part in trainer.weights.items()})
 
 
 def whole_optimizer_state(trainer: Trainer) -> dict[str, Tensor]:
-    return _gathered(trainer, _optimizer_parts(trainer))
+    saved = {key: part for optimizer in trainer.optimizers for key, part in optimizer.saved().items()}
+    return _gathered(trainer, {key: (_weight_of(key), part) for key, part in saved.items()})
 
 
-def complete_checkpoint(folder: Path, optimizer_state: dict[str, Tensor], state: dict[str, Any]) -> None:
+def complete_checkpoint(folder: Path, optimizer_state: dict[str, Tensor], state: RunState) -> None:
     """Turn a model folder into a checkpoint."""
     write_tensors(folder / OPTIMIZER_FILE, optimizer_state)
     checksums = {path.name: _checksum(path) for path in sorted(folder.glob("*.safetensors"))}
-    storage.write_json(folder / STATE_FILE, {**state, "crc32": checksums})
+    storage.write_json(folder / STATE_FILE, dataclasses.asdict(state) | {"crc32": checksums})
 
 
-def read_state(folder: Path) -> dict[str, Any] | None:
-    """The checkpoint's counters, or None if it is damaged."""
+def read_state(folder: Path) -> RunState | None:
+    """None if the checkpoint is damaged."""
     try:
-        state = storage.read_json(folder / STATE_FILE)
-        is_whole = all(_checksum(folder / name) == crc for name, crc in state.pop("crc32").items())
+        saved = storage.read_json(folder / STATE_FILE)
+        is_whole = all(_checksum(folder / name) == crc for name, crc in saved.pop("crc32").items())
+        return RunState(**saved) if is_whole else None
     except storage.NewerFormatError:
         raise
-    except (UserError, FileNotFoundError, KeyError):
+    except (UserError, FileNotFoundError, KeyError, TypeError):
         return None
-    return state if is_whole else None
 
 
 @torch.no_grad()
 def restore(trainer: Trainer, folder: Path, step: int) -> None:
     if not folder.is_dir():
         raise UserError(f"{folder} is not visible from this machine. All nodes must share the run folder.")
+    shards = trainer.layout.shards
     weights_file = ADAPTER_FILE if trainer.plan.lora else WEIGHTS_FILE
-    weights = ((stored_name(name, weights_file), name, part) for name, part in trainer.weights.items())
-    for file_name, parts in [(weights_file, weights), (OPTIMIZER_FILE, _optimizer_parts(trainer))]:
-        with safe_open(folder / file_name, "pt") as file:
-            for key, name, part in parts:
-                part.copy_(trainer.layout.shards.part(name, file.get_tensor(key)))
+    weights = load_file(folder / weights_file)
+    for name, part in trainer.weights.items():
+        part.copy_(shards.part(name, weights[stored_name(name, weights_file)]))
+    saved = load_file(folder / OPTIMIZER_FILE)
+    mine = {key: shards.part(_weight_of(key), whole) for key, whole in saved.items()}
+    for optimizer in trainer.optimizers:
+        optimizer.restore(mine)
     trainer.step = step
 
 
-def _optimizer_parts(trainer: Trainer) -> Iterator[tuple[str, str, Tensor]]:
-    """The key in the file, the weight's name, and this rank's part."""
-    for optimizer in trainer.optimizers:
-        for kind, tensors in optimizer.state.items():
-            yield from ((f"{name}.{kind}", name, part) for name, part in tensors.items())
+def _weight_of(state_key: str) -> str:
+    return state_key.rpartition(".")[0]
 
 
-def _gathered(trainer: Trainer, parts: Iterator[tuple[str, str, Tensor]]) -> dict[str, Tensor]:
-    shards, gathered = trainer.layout.shards, {}
-    for key, name, part in parts:
+def _gathered(trainer: Trainer, parts: Mapping[str, tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """`parts` has, for each key, its weight's name and this rank's part."""
+    shards = trainer.layout.shards
+    gathered = {}
+    for key, (name, part) in parts.items():
         whole = shards.whole(name, part)
         if trainer.layout.world.is_main:
             # A model that was split to fit on its GPUs is put together in the host's memory.
-            gathered[key] = whole.cpu().contiguous() if shards.split_dims else whole
+            gathered[key] = (whole.cpu() if shards.split_dims else whole).contiguous()
     return gathered
 
 

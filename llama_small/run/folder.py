@@ -1,7 +1,7 @@
 """The folder of one experiment. Only the first rank touches it, and only while it holds the lock."""
 
-import math
 import tempfile
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,61 +9,105 @@ from typing import Any
 import filelock
 from torch import Tensor
 
-from llama_small import storage
-from llama_small.config.fields import flag_name
-from llama_small.config.saved import describe_settings
+from llama_small import __version__, storage
+from llama_small.config.identity import Config, differences, edited_files
+from llama_small.config.model_config import config_of
+from llama_small.config.own_code import is_own_code
+from llama_small.config.saved import read_run_config
 from llama_small.console import say
-from llama_small.errors import UserError
+from llama_small.errors import DivergedError, UserError
 from llama_small.file_names import (
     BEST,
     CHECKPOINTS,
     CONFIG_FILE,
+    DEFAULT_RUNS,
     DIVERGENCE_FILE,
     FINAL,
     LOCK_FILE,
     MODEL_CARD,
+    OWN_CODE,
     SUMMARY_FILE,
     WEIGHTS_FILE,
+    checkpoint_folder,
     checkpoints_of,
+    is_run_folder,
 )
 from llama_small.model_io.stored_model import read_record
 from llama_small.model_io.writing import write_model, write_weights
-from llama_small.run.checkpoints import complete_checkpoint, read_state
+from llama_small.run.checkpoints import RunState, complete_checkpoint, read_state
 from llama_small.run.model_card import model_card
 from llama_small.training.experiment import Experiment
 
-CONTENT_NAMES = {
-    "data": "the training tokens",
-    "tokenizer": "the tokenizer",
-    "validation": "the validation text",
-    "base": "the model to start from",
-}
-
 
 def default_folder(experiment: Experiment) -> Path:
-    plan, settings = experiment.plan, experiment.settings
-    kind = "lora" if plan.lora else "finetune" if settings.tuning else "continued"
-    name = kind if settings.base else f"{settings.model.preset}-{plan.recipe}"
-    return Path("runs", f"{name}-{plan.scheduler}-{experiment.identity}")
+    plan = experiment.plan
+    settings = experiment.settings
+    if plan.lora:
+        kind = "lora"
+    elif settings.base:
+        kind = "finetune" if settings.tuning else "continued"
+    else:
+        kind = f"{settings.model.preset}-{plan.recipe}"
+    scheduler = "own" if is_own_code(plan.scheduler) else plan.scheduler
+    path = Path(DEFAULT_RUNS, f"{kind}-{scheduler}-{experiment.identity}")
+    if not path.exists():
+        for other, config in runs_in_default_place():
+            if not differences(config, experiment.config):
+                say(f"This is a new run: {other} has its settings, but {_other_code(config, experiment)}.")
+    return path
+
+
+def runs_in_default_place() -> Iterator[tuple[Path, Config]]:
+    for folder in sorted(Path(DEFAULT_RUNS).glob("*-*-*")):
+        try:
+            if is_run_folder(folder):
+                yield folder, read_run_config(folder)
+        except (UserError, OSError):  # Another run's fault must not stop this one.
+            continue
 
 
 def check_usable(path: Path) -> None:
     """Refuse a path that holds anything but a run."""
     if path.exists() and not path.is_dir():
         raise UserError(f"--out {path} is a file. Name a folder.")
-    config = path / CONFIG_FILE
-    is_run = config.is_file() and "fingerprints" in storage.read_json(config)
-    if not is_run and any(p.name != LOCK_FILE and p.name[0] != "." for p in path.glob("*")):
+    has_files = any(entry.name != LOCK_FILE and entry.name[0] != "." for entry in path.glob("*"))
+    if has_files and not is_run_folder(path):
         raise UserError(f"--out {path} holds files that are not a run's. Name a new or empty folder.")
+
+
+def check_same_experiment(path: Path, experiment: Experiment) -> None:
+    if not is_run_folder(path):
+        return
+    saved = read_run_config(path)
+    if found := differences(saved, experiment.config):
+        raise UserError(
+            f"{path} holds another experiment. What differs: {', '.join(found)}. Pass another --out."
+        )
+    if edited_files(saved, experiment.config):
+        raise UserError(
+            f"{path} holds another experiment: {_other_code(saved, experiment)}. "
+            "Pass another --out, or go back to that code."
+        )
+
+
+def _other_code(saved: Config, experiment: Experiment) -> str:
+    if (release := saved["versions"]["llama_small"]) != __version__:
+        return f"release {release} trained it"
+    return f"{', '.join(edited_files(saved, experiment.config))} changed after it began"
 
 
 class RunFolder:
     def __init__(self, path: Path, experiment: Experiment) -> None:
-        self.path, self._experiment, self._plan = path, experiment, experiment.plan
+        self.path = path
+        self._experiment = experiment
         self._lock = filelock.FileLock(path / LOCK_FILE)
 
-    def claim(self, execution: dict[str, Any]) -> dict[str, Any] | None:
-        """Take the folder for this experiment. Returns its summary if it is already finished."""
+    def summary(self) -> dict[str, Any] | None:
+        """If the run is finished. Nothing changes after that, so it takes no lock."""
+        file = self.path / SUMMARY_FILE
+        return storage.read_json(file) if file.exists() else None
+
+    def lock(self) -> None:
         check_usable(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -72,28 +116,27 @@ class RunFolder:
             raise UserError(
                 f"another process is training in {self.path}. Stop it, or pass another --out."
             ) from None
-        config = describe_settings(self._experiment.settings, self._plan) | {
-            "fingerprints": self._experiment.fingerprints,
-            "execution": execution,
-            "versions": {name: version(name) for name in ("llama_small", "torch", "sentencepiece", "numpy")},
-        }
-        if (self.path / CONFIG_FILE).exists():
-            self._refuse_another_experiment(storage.read_json(self.path / CONFIG_FILE))
-        else:
-            storage.write_json(self.path / CONFIG_FILE, config)
-        for folder in (self.path, self.path / BEST, self.path / CHECKPOINTS):
-            storage.remove_partial_writes(folder)
-        (self.path / DIVERGENCE_FILE).unlink(missing_ok=True)
-        summary = self.path / SUMMARY_FILE
-        return storage.read_json(summary) if summary.exists() else None
 
     def release(self) -> None:
         self._lock.release()
 
-    def note_divergence(self, step: int, message: str) -> None:
-        storage.write_json(self.path / DIVERGENCE_FILE, {"step": step, "message": message})
+    def begin(self, execution: dict[str, Any]) -> None:
+        """Record the experiment, and clear away what an earlier attempt left half done."""
+        if not (self.path / CONFIG_FILE).exists():
+            versions = {name: version(name) for name in ("torch", "sentencepiece", "numpy")}
+            place = {"execution": execution, "versions": {"llama_small": __version__, **versions}}
+            storage.write_json(self.path / CONFIG_FILE, self._experiment.config | place)
+        for folder in (self.path, self.path / BEST, self.path / CHECKPOINTS):
+            storage.remove_partial_writes(folder)
+        (self.path / DIVERGENCE_FILE).unlink(missing_ok=True)
+        if self._experiment.request.own_code and not (self.path / OWN_CODE).exists():
+            with storage.atomically(self.path / OWN_CODE) as aside:
+                self._copy_own_code(aside)
 
-    def latest_checkpoint(self) -> tuple[Path, dict[str, Any]] | None:
+    def note_divergence(self, step: int, error: DivergedError) -> None:
+        storage.write_json(self.path / DIVERGENCE_FILE, {"step": step, "message": error.reason})
+
+    def latest_checkpoint(self) -> tuple[Path, RunState] | None:
         for folder in checkpoints_of(self.path):
             if state := read_state(folder):
                 return folder, state
@@ -103,30 +146,38 @@ class RunFolder:
         return None
 
     def best(self) -> dict[str, Any]:
-        """The step and validation loss of `best/`."""
-        has_best = (self.path / BEST).exists()
-        return read_record(self.path / BEST / WEIGHTS_FILE) if has_best else {"step": 0, "val_loss": math.inf}
+        """The step and validation loss of `best/`, if there is one."""
+        weights_file = self.path / BEST / WEIGHTS_FILE
+        return read_record(weights_file) if weights_file.exists() else {}
 
     def keep_if_best(self, weights: dict[str, Tensor], step: int, scores: dict[str, float]) -> None:
+        best = self.best()
         # The same step comes again after a kill, which may have come before the card was written.
-        if (scores["loss"], step) > (self.best()["val_loss"], self.best()["step"]):
-            return
-        best, record = self.path / BEST, {"step": step, "val_loss": scores["loss"]}
-        if best.exists():  # A folder can't be renamed over another, and the model's other files never change.
-            with storage.atomically(best / WEIGHTS_FILE) as aside:
+        if not best or (scores["loss"], step) <= (best["val_loss"], best["step"]):
+            self.write_best(weights, step, scores)
+
+    def write_best(self, weights: dict[str, Tensor], step: int, scores: dict[str, float]) -> None:
+        folder = self.path / BEST
+        record = {"step": step, "val_loss": scores["loss"]}
+        if (
+            folder.exists()
+        ):  # A folder can't be renamed over another, and the model's other files never change.
+            with storage.atomically(folder / WEIGHTS_FILE) as aside:
                 write_weights(aside, weights, record)
         else:
-            with storage.atomically(best) as aside:
+            with storage.atomically(folder) as aside:
                 self._write_model(aside, weights, record)
-        with storage.atomically(best / MODEL_CARD) as aside:
+        with storage.atomically(folder / MODEL_CARD) as aside:
             aside.write_text(model_card(self._experiment, step, scores), encoding="utf-8")
 
     def save_checkpoint(
-        self, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor], state: dict[str, Any]
+        self, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor], state: RunState
     ) -> None:
-        with storage.atomically(self.path / CHECKPOINTS / f"step-{state['step']}") as aside:
-            base = {"base": self._experiment.fingerprints["base"]} if self._plan.lora else {}
-            self._write_model(aside, weights, {"step": state["step"], **base}, self._experiment.adapter)
+        record: dict[str, Any] = {"step": state.step}
+        if self._experiment.adapter:
+            record["base"] = self._experiment.fingerprints["base"]
+        with storage.atomically(checkpoint_folder(self.path, state.step)) as aside:
+            self._write_model(aside, weights, record, self._experiment.adapter)
             complete_checkpoint(aside, optimizer_state, state)
         for old in checkpoints_of(self.path)[self._experiment.settings.run.keep :]:
             storage.remove(old)
@@ -143,21 +194,13 @@ class RunFolder:
     def _write_model(
         self, folder: Path, weights: dict[str, Tensor], record: dict[str, Any], adapter: Any = None
     ) -> None:
-        write_model(
-            folder, self._plan.architecture, self._experiment.data.tokenizer, weights, record, adapter
-        )
+        experiment = self._experiment
+        config = config_of(experiment.architecture, experiment.changes)
+        write_model(folder, config, experiment.data.tokenizer, weights, record, adapter)
 
-    def _refuse_another_experiment(self, saved: dict[str, Any]) -> None:
-        mine, values = self._experiment.fingerprints, {"lora": None} | self._plan.as_settings()
-        differences = [
-            label for n, label in CONTENT_NAMES.items() if saved["fingerprints"].get(n) != mine.get(n)
-        ]
-        for name, value in values.items():
-            if ((before := saved["settings"].get(name)) or None) != (value or None):
-                label = {"max_steps": "steps", "warmup": "warmup steps"}.get(name, flag_name(name))
-                differences.append(f"{label} ({before} there, {value} here)")
-        if differences:
-            raise UserError(
-                f"{self.path} holds another experiment. What differs: {', '.join(differences)}. "
-                "Pass another --out."
-            )
+    def _copy_own_code(self, folder: Path) -> None:
+        folder.mkdir()
+        for setting, code in self._experiment.request.own_code.items():
+            for name, source in code.sources.items():
+                (folder / setting / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / setting / name).write_bytes(source)

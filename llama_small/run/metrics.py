@@ -3,6 +3,8 @@
 import json
 import textwrap
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +21,10 @@ class Metrics:
     def __init__(self, run_folder: Path, step: int, wandb_project: str | None = None) -> None:
         """Goes on from `step`. Later events came from work that was lost and will be done again."""
         self._path = run_folder / METRICS_FILE
-        kept = [event for event in read_events(self._path) if step and event["step"] <= step]
-        with storage.atomically(self._path) as aside:
-            aside.write_text("".join(json.dumps(event) + "\n" for event in kept))
-        self._board = Board(run_folder / TENSORBOARD, step + bool(step))
+        rewrite_events(
+            self._path, (event for event in read_events(self._path) if step and event["step"] <= step)
+        )
+        self._board = Board(run_folder / TENSORBOARD, step + 1 if step else 0)
         self._wandb = _start_wandb(wandb_project, run_folder) if wandb_project else None
 
     def record(self, **event: Any) -> None:
@@ -32,7 +34,9 @@ class Metrics:
         curves = {}
         for name in event.keys() - NOT_CURVES:
             tag = f"validation/{name[4:]}" if name.startswith("val_") else f"train/{name}"
-            curves[tag + "_estimate" * (name == "loss" and event["loss_is_estimate"])] = event[name]
+            if name == "loss" and event["loss_is_estimate"]:
+                tag += "_estimate"
+            curves[tag] = event[name]
         self._board.add_scalars(curves, event["step"])
         if self._wandb:
             self._wandb.log(curves | {"step": event["step"]})
@@ -70,16 +74,16 @@ def _start_wandb(project: str, run_folder: Path) -> Any:
     return run
 
 
-def read_events(path: Path, last_bytes: int | None = None) -> list[dict[str, Any]]:
+def read_events(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
     if not path.exists():
-        return []
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - last_bytes) if last_bytes else 0)
-        lines = file.readlines()
-    events = []
-    for line in lines:
-        try:
-            events.append(json.loads(line))
-        except ValueError:  # A kill or a full disk can tear the last line.
-            continue
-    return events
+        return
+    with path.open("rb") as lines:
+        lines.seek(max(0, path.stat().st_size - last_bytes) if last_bytes else 0)
+        for line in lines:
+            with suppress(ValueError):  # A kill or a full disk can tear the last line.
+                yield json.loads(line)
+
+
+def rewrite_events(path: Path, events: Iterable[dict[str, Any]]) -> None:
+    with storage.atomically(path) as aside, aside.open("w") as file:
+        file.writelines(json.dumps(event) + "\n" for event in events)

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from llama_small.config.own_code import is_own_code, short_reference
 from llama_small.config.plan import Plan
 from llama_small.console import duration, printable, short
 from llama_small.data.dataset import Dataset
@@ -13,71 +14,109 @@ from llama_small.execution.hardware import Hardware
 from llama_small.file_names import BEST, CONFIG_FILE, METRICS_FILE
 from llama_small.run.metrics import read_events
 from llama_small.training.experiment import Experiment
+from llama_small.training.sampled_softmax import candidate_count
 
 NOTICEABLE_LOSS = 0.01
 
 
-def describe_plan(experiment: Experiment, hardware: Hardware, ranks: int, rows: int, out: Path) -> str:
-    plan, data, model = experiment.plan, experiment.data, experiment.architecture
-    execution = experiment.settings.execution
-    loss = (
-        f"softmax sampled over {plan.scored_pieces(0):,} pieces" if plan.loss == "sampled" else "exact loss"
-    )
-    layout = "FSDP2" if execution.fsdp else "data parallel"
-    if execution.tensor_parallel > 1:
-        layout = (
-            f"{execution.tensor_parallel} tensor parallel x {ranks // execution.tensor_parallel} {layout}"
-        )
-    lines = [
-        f"model     {short(model.parameters)} parameters: {model.layers} layers, width {model.dim}, "
-        f"context {model.context}, {model.vocab_size:,} pieces",
-        *_describe_start(experiment),
-        "data      " + "\n          ".join(data.describe(plan)),
-        f"length    {plan.steps:,} steps of {plan.batch_size} rows: {short(plan.tokens)} tokens, "
-        f"{plan.tokens / data.size.tokens:.2f} epochs",
-        f"recipe    {'AdamW' if experiment.base else plan.recipe}: rate {plan.lr:g}, {plan.scheduler}, "
-        f"{plan.warmup_steps:,} warmup steps, {loss}",
-        f"device    {hardware}, {rows} rows a pass" + f"; {ranks} processes, {layout}" * (ranks > 1),
-        f"folder    {out}",
-    ]
-    return "\n".join(lines)
+def describe_plan(
+    experiment: Experiment, hardware: Hardware, ranks: int, micro_batch_size: int, out: Path
+) -> str:
+    plan = experiment.plan
+    data = experiment.data
+    model = experiment.architecture
+    unit = "examples" if plan.example_tokens else "sequences"
+    lines = {
+        "model": [
+            f"{short(model.parameters)} parameters: {model.layers} layers, width {model.dim}, "
+            f"context {model.context}, a vocabulary of {model.vocab_size:,}",
+            *_describe_changes(experiment),
+        ],
+        "from": _describe_base(experiment),
+        "data": data.describe(plan),
+        "length": [
+            f"{plan.steps:,} steps of {plan.batch_size} {unit}: "
+            f"{short(plan.tokens)} tokens, {plan.tokens / data.size.tokens:.2f} epochs"
+        ],
+        "recipe": _describe_recipe(experiment),
+        "device": [f"{hardware}, micro-batches of {micro_batch_size}{_describe_layout(experiment, ranks)}"],
+        "folder": [str(out)],
+    }
+    indent = "\n" + " " * 10
+    return "\n".join(f"{title:<10}{indent.join(texts)}" for title, texts in lines.items() if texts)
 
 
-def _describe_start(experiment: Experiment) -> list[str]:
-    base, lora, seq_len = experiment.base, experiment.plan.lora, experiment.architecture.seq_len
+def _describe_changes(experiment: Experiment) -> list[str]:
+    lines = []
+    if "variant" in experiment.changes:
+        lines.append(f"before the variant {experiment.changes['variant']} changes it")
+    if "model_source" in experiment.changes:
+        lines.append("before the edit to model/, which makes it no plain LLaMA")
+    return lines
+
+
+def _describe_base(experiment: Experiment) -> list[str]:
+    base = experiment.base
     if not base:
         return []
-    lines = [
-        f"from      {base.name}"
-        + (f", with LoRA of rank {lora.rank} on {' '.join(lora.targets)}" if lora else "")
-    ]
-    if seq_len > base.architecture.context:
+    lines = [base.name]
+    if lora := experiment.plan.lora:
+        lines[0] += f", with LoRA of rank {lora.rank} on {' '.join(lora.targets)}"
+    if (seq_len := experiment.architecture.seq_len) > base.architecture.context:
         lines.append(
-            f"          Rows of up to {seq_len:,} tokens pass the {base.architecture.context:,} that it was "
+            f"Sequences of up to {seq_len:,} tokens pass the {base.architecture.context:,} that it was "
             "trained on: it has to learn the later positions too."
         )
     return lines
 
 
+def _describe_recipe(experiment: Experiment) -> list[str]:
+    plan = experiment.plan
+    loss = f"{short_reference(plan.loss)} loss"
+    if plan.loss == "sampled":
+        loss = f"softmax sampled over {candidate_count(plan, 0):,} tokens"
+    name = "" if experiment.base else f"{plan.recipe}: "
+    lines = [
+        f"{name}{short_reference(plan.optimizer)}, learning rate {plan.lr:g}, "
+        f"{short_reference(plan.scheduler)}, {plan.warmup_steps:,} warmup steps, {loss}"
+    ]
+    if is_own_code(plan.optimizer):
+        lines.append(
+            "The optimizer has its own defaults: --weight-decay, --beta1 and --beta2 don't reach it."
+        )
+    return lines
+
+
+def _describe_layout(experiment: Experiment, ranks: int) -> str:
+    execution = experiment.settings.execution
+    layout = "FSDP2" if execution.fsdp else "data parallel"
+    if execution.tensor_parallel > 1:
+        layout = (
+            f"{execution.tensor_parallel} tensor parallel x {ranks // execution.tensor_parallel} {layout}"
+        )
+    return f"; {ranks} processes, {layout}" if ranks > 1 else ""
+
+
 def describe_result(summary: dict[str, Any], experiment: Experiment, out: Path) -> str:
-    plan, start = experiment.plan, summary.get("first_val_loss")
-    folder, config = shlex.quote(str(out)), shlex.quote(str(out / CONFIG_FILE))
-    overfits = summary["final_val_loss"] > summary["best_val_loss"] + NOTICEABLE_LOSS
-    change = "--dropout 0.1" if overfits and plan.dropout < 0.1 else f"--max-tokens {3 * plan.tokens}"
-    if overfits and plan.dropout >= 0.1:
-        change = f"--max-steps {summary['best_step']}"
-    trend = (
-        f"Validation loss rose after that, to {summary['final_val_loss']:.4f}: the model is overfitting."
-        if overfits
-        else _trend(read_events(out / METRICS_FILE), plan)
-    )
-    if start is not None:
+    plan = experiment.plan
+    if summary["final_val_loss"] > summary["best_val_loss"] + NOTICEABLE_LOSS:
+        trend = (
+            f"Validation loss rose after that, to {summary['final_val_loss']:.4f}: the model is overfitting."
+        )
+        change = "--dropout 0.1" if plan.dropout < 0.1 else f"--max-steps {summary['best_step']}"
+    else:
+        trend = _trend(out / METRICS_FILE, plan)
+        change = f"--max-tokens {3 * plan.tokens}"
+    if (start := summary.get("first_val_loss")) is not None:
         verdict = "That is no better than" if summary["best_val_loss"] >= start else "That is down from"
         trend = f"{verdict} the {start:.4f} before training. {trend}"
-    return f"""
+    generate = ["llama-small", "generate", str(out), "--prompt", _first_words(experiment.data)]
+    if is_own_code(plan.variant):
+        generate[3:3] = ["--variant", experiment.settings.model.variant]
+    return printable(f"""
 Sample from the last step:
 
-{textwrap.indent(printable(summary["sample"]), "    ")}
+{textwrap.indent(summary["sample"], "    ")}
 
 Trained on {short(summary["tokens"])} tokens in {duration(summary["seconds"])}, \
 at {short(summary["tokens_per_second"])} tokens/s.
@@ -85,15 +124,17 @@ Best validation loss {summary["best_val_loss"]:.4f} at step {summary["best_step"
 {trend}
 
 Next:
-    llama-small generate {folder} --prompt {shlex.quote(_first_words(experiment.data))}
-    tensorboard --logdir {folder}
-    torchrun -m {experiment.settings.entry_point} --config {config} {change}"""
+    {shlex.join(generate)}
+    tensorboard --logdir {shlex.quote(str(out))}
+    torchrun -m {experiment.settings.entry_point} --config {shlex.quote(str(out / CONFIG_FILE))} {change}""")
 
 
-def _trend(events: list[dict[str, Any]], plan: Plan) -> str:
+def _trend(metrics_file: Path, plan: Plan) -> str:
     """Compares the last quarter of the run with the one before it."""
     for name, label in [("val_loss", "Validation"), ("loss", "Training")]:
-        curve = [(event["step"] / plan.steps, event[name]) for event in events if name in event]
+        curve = [
+            (event["step"] / plan.steps, event[name]) for event in read_events(metrics_file) if name in event
+        ]
         earlier = [loss for age, loss in curve if 0.5 <= age <= 0.75]
         later = [loss for age, loss in curve if age > 0.75]
         if earlier and later:

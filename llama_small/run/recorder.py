@@ -3,9 +3,10 @@
 Every rank calls every method, since most of them gather something. The first rank writes.
 """
 
+import dataclasses
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,37 +17,40 @@ from llama_small.config.generation_settings import GenerationSettings
 from llama_small.console import Progress, say, short
 from llama_small.errors import DivergedError
 from llama_small.generation.batching import generate
-from llama_small.model.llama import Llama
-from llama_small.run.checkpoints import restore, whole_optimizer_state, whole_weights
+from llama_small.generation.decoder import Predictor, checked_predictor
+from llama_small.model.building import model_with
+from llama_small.run.checkpoints import RunState, whole_optimizer_state, whole_weights
 from llama_small.run.folder import RunFolder
 from llama_small.run.metrics import Metrics
 from llama_small.run.speedometer import Speedometer
-from llama_small.training.experiment import Experiment
-from llama_small.training.step import StepStats, Trainer
+from llama_small.training.sampled_softmax import flops_per_token
+from llama_small.training.step import Check, StepStats, Trainer
 
 # Under the promised ten minutes, to leave time for the step in progress.
 SECONDS_BETWEEN_CHECKPOINTS = 9 * 60
-SAMPLE_TOKENS, LAST_SAMPLE_TOKENS = 48, 120
+SAMPLE_TOKENS = 48
+LAST_SAMPLE_TOKENS = 120
 
 
-class Run:
-    def __init__(self, trainer: Trainer, experiment: Experiment, folder: RunFolder) -> None:
-        """Resumes from the folder's last whole checkpoint, if it has one."""
-        self._trainer, self._experiment, self._folder = trainer, experiment, folder
-        self._plan, self._world = trainer.plan, trainer.layout.world
-        self._state: dict[str, Any] = {"step": 0, "validated_step": None, "sample": "", "speed": {}}
-        if latest := self._world.on_main(folder.latest_checkpoint):
-            self._state = latest[1]
-            restore(trainer, latest[0], self._state["step"])
-            say(f"Resuming from step {trainer.step:,}")
-        self._tokens: int = self._state.get("tokens", trainer.step * self._plan.batch_tokens)
-        self._saved_at, self._unlogged = time.monotonic(), list[StepStats]()
-        self._speed = Speedometer(**self._state["speed"])
+class Recorder:
+    def __init__(self, trainer: Trainer, folder: RunFolder, state: RunState) -> None:
+        """`state` is that of the trainer's step."""
+        self._trainer = trainer
+        self._folder = folder
+        self._state = state
+        self._experiment = trainer.experiment
+        self._plan = trainer.plan
+        self._world = trainer.layout.world
+
+        self._tokens = state.tokens or state.step * self._plan.batch_tokens
+        self._unlogged: list[StepStats] = []
+        self._saved_at = time.monotonic()
+        self._speed = Speedometer(**state.speed)
         self._peak_flops = trainer.hardware.peak_flops() * self._world.size
-        self._metrics = (
-            Metrics(folder.path, trainer.step, experiment.settings.run.wandb) if self._world.is_main else None
-        )
-        self._progress = Progress("step", self._plan.steps, unit="step", start=trainer.step)
+        self._metrics = None
+        if self._world.is_main:
+            self._metrics = Metrics(folder.path, state.step, self._experiment.settings.run.wandb)
+        self._progress = Progress("step", self._plan.steps, unit="step", start=state.step)
 
     def record(self, stats: StepStats) -> None:
         self._unlogged.append(stats)
@@ -58,86 +62,110 @@ class Run:
 
     def log(self) -> None:
         """Log the mean loss of the steps since the last log. Raises if any of them was not finite."""
-        steps, self._unlogged = self._unlogged, []
+        steps = self._unlogged
+        self._unlogged = []
         if not steps:
             return
-        plan, step = self._plan, self._trainer.step
+        step = self._trainer.step
         values = torch.stack([torch.stack([stats.loss, stats.grad_norm]) for stats in steps]).cpu()
         if self._trainer.failed:
             first = step - len(steps) + 1 + int(values.isfinite().all(1).int().argmin())
             raise self._diverged(f"the loss or gradient of step {first:,} is not finite")
-        loss, is_estimate = float(values[:, 0].mean()), any(stats.is_sampled for stats in steps)
-        rate = self._speed.lap(sum(stats.tokens for stats in steps))
-        self._progress.status = f"loss {loss:.3f}{' (estimate)' * is_estimate}, {short(rate)} tokens/s"
+        loss, grad_norm = values.mean(0).tolist()
+        is_estimate = any(stats.is_sampled for stats in steps)
+        tokens_per_second = self._speed.lap(sum(stats.tokens for stats in steps))
+        shown_loss = f"{loss:.3f} (estimate)" if is_estimate else f"{loss:.3f}"
+        self._progress.status = f"loss {shown_loss}, {short(tokens_per_second)} tokens/s"
         self._record(
             loss=loss,
             loss_is_estimate=is_estimate,
-            lr=plan.lr * plan.schedule(step - 1),
-            grad_norm=float(values[:, 1].mean()),
-            tokens_per_second=rate,
-            mfu=rate * plan.flops_per_token(step - 1) / self._peak_flops,
+            lr=self._plan.lr * self._experiment.schedule(step - 1),
+            grad_norm=grad_norm,
+            tokens_per_second=tokens_per_second,
+            mfu=tokens_per_second * flops_per_token(self._plan, step - 1) / self._peak_flops,
         )
 
-    def validate(self) -> None:
+    def validate(self, check: Check) -> None:
         step = self._trainer.step
-        if self._state["validated_step"] == step:
+        if self._state.validated_step == step:
             return
         with self._between_steps():
-            scores = self._trainer.validate(self._experiment.data)
+            validation = self._trainer.validate(check)
+            loss = validation.whole.loss
             # Far worse than a blind guess: the numbers may be finite, but the model is gone.
-            if step and not scores.loss < 3 * math.log(self._plan.architecture.vocab_size):
-                raise self._diverged(f"the validation loss at step {step:,} is {scores.loss:.3g}")
-            say(f"step {step:,}: validation {scores}")
-            if step:  # The first weights are scored for comparison, and are no result of the run.
+            if step and not loss < 3 * math.log(self._plan.architecture.vocab_size):
+                raise self._diverged(f"the validation loss at step {step:,} is {loss:.3g}")
+            say(f"step {step:,}: validation {validation}")
+            scores = vars(validation.whole)
+            if step:
                 trained = whole_weights(self._trainer)
-                self._world.on_main(lambda: self._keep_and_sample(trained, vars(scores)))
-            self._record(**{f"val_{name}": value for name, value in vars(scores).items()})
-            self._state |= {"validated_step": step, "scores": vars(scores)}
-            self._state |= {} if step else {"first": {"first_val_loss": scores.loss}}
+                self._world.on_main(lambda: self._keep_and_sample(trained, scores))
+            else:  # The first weights are scored for comparison, and are no result of the run.
+                self._state.first = {"first_val_loss": loss}
+            self._record(**validation.as_event())
+            self._state.validated_step = step
+            self._state.scores = scores
 
     def checkpoint_is_overdue(self) -> bool:
         return bool(self._world.largest(int(time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS)))
 
     def save(self) -> None:
-        if self._state["step"] == self._trainer.step:
+        self._save(self._world.on_main)
+
+    def rescue(self) -> None:
+        """The other ranks may be gone, so the first one saves alone. That takes the whole model."""
+        trainer = self._trainer
+        if not self._world.is_main or trainer.is_updating or trainer.layout.shards.split_dims:
             return
-        with self._between_steps():
-            self._saved_at = time.monotonic()
-            weights, optimizer_state = whole_weights(self._trainer), whole_optimizer_state(self._trainer)
-            state = self._state | {
-                "step": self._trainer.step,
-                "tokens": self._tokens,
-                "speed": self._speed.totals(),
-            }
-            self._world.on_main(lambda: self._folder.save_checkpoint(weights, optimizer_state, state))
-            self._state = state
+        try:
+            self._save(lambda write: write())
+        except Exception:  # The first error is the one to report.
+            return
+        if self._state.step:
+            say(f"Step {self._state.step:,} is saved. The same command goes on from there.")
 
     def finish(self) -> dict[str, Any]:
         """Write `final/` and the summary."""
-        weights = whole_weights(self._trainer)
-
-        def write() -> dict[str, Any]:
-            best = self._folder.best()
-            summary = {
-                "steps": self._plan.steps,
-                "tokens": self._tokens,
-                **self._state.get("first", {}),
-                "best_step": best["step"],
-                "best_val_loss": best["val_loss"],
-                **{f"final_val_{name}": value for name, value in self._state["scores"].items()},
-                "tokens_per_second": self._speed.tokens_per_second,
-                "seconds": self._speed.totals()["seconds"],
-                "sample": self._state["sample"],
-            }
-            self._folder.finish(self._experiment.whole_model(weights), summary)
-            return summary
-
-        return self._world.on_main(write)
+        trained = whole_weights(self._trainer)
+        return self._world.on_main(lambda: self._finish(self._experiment.whole_model(trained)))
 
     def close(self) -> None:
         self._progress.close()
         if self._metrics:
             self._metrics.close()
+
+    def _save(self, on_main: Callable[[Callable[[], None]], None]) -> None:
+        step = self._trainer.step
+        if self._state.step == step:
+            return
+        with self._between_steps():
+            self._saved_at = time.monotonic()
+            weights = whole_weights(self._trainer)
+            optimizer_state = whole_optimizer_state(self._trainer)
+            state = dataclasses.replace(
+                self._state, step=step, tokens=self._tokens, speed=self._speed.totals()
+            )
+            on_main(lambda: self._folder.save_checkpoint(weights, optimizer_state, state))
+            self._state = state
+
+    def _finish(self, weights: dict[str, Tensor]) -> dict[str, Any]:
+        state = self._state
+        if not self._folder.best():  # Someone has removed it.
+            self._folder.keep_if_best(weights, self._plan.steps, state.scores)
+        best = self._folder.best()
+        summary = {
+            "steps": self._plan.steps,
+            "tokens": self._tokens,
+            **state.first,
+            "best_step": best["step"],
+            "best_val_loss": best["val_loss"],
+            **{f"final_val_{name}": value for name, value in state.scores.items()},
+            "tokens_per_second": self._speed.tokens_per_second,
+            "seconds": self._speed.totals()["seconds"],
+            "sample": state.sample,
+        }
+        self._folder.finish(weights, summary)
+        return summary
 
     @contextmanager
     def _between_steps(self) -> Iterator[None]:
@@ -148,23 +176,29 @@ class Run:
 
     def _record(self, **values: Any) -> None:
         if self._metrics:
-            step, seconds = self._trainer.step, self._speed.totals()["seconds"]
-            self._metrics.record(step=step, tokens=self._tokens, seconds=seconds, **values)
+            seconds = self._speed.totals()["seconds"]
+            self._metrics.record(step=self._trainer.step, tokens=self._tokens, seconds=seconds, **values)
 
     def _keep_and_sample(self, trained: dict[str, Tensor], scores: dict[str, float]) -> None:
-        step, data, weights = self._trainer.step, self._experiment.data, self._experiment.whole_model(trained)
+        step = self._trainer.step
+        weights = self._experiment.whole_model(trained)
         self._folder.keep_if_best(weights, step, scores)
-        length = LAST_SAMPLE_TOKENS if step == self._plan.steps else SAMPLE_TOKENS
-        model, settings = Llama.from_weights(self._plan.architecture, weights), GenerationSettings(length)
-        continuation = [
-            update.piece for update in generate(model, data.tokenizer, [data.sample_prompt], settings)
-        ]
-        self._state["sample"] = data.tokenizer.decode([*data.sample_prompt, *continuation])
+        self._state.sample = self._sample(
+            weights, LAST_SAMPLE_TOKENS if step == self._plan.steps else SAMPLE_TOKENS
+        )
         if self._metrics:
-            self._metrics.record_sample(self._state["sample"], step)
+            self._metrics.record_sample(self._state.sample, step)
+
+    def _sample(self, weights: dict[str, Tensor], length: int) -> str:
+        data = self._experiment.data
+        model = model_with(self._plan.architecture, weights, self._experiment.variant)
+        predictor = checked_predictor(model) if self._experiment.changes else Predictor(model)
+        updates = generate(predictor, data.tokenizer, [data.sample_prompt], GenerationSettings(length))
+        return data.tokenizer.decode([*data.sample_prompt, *(update.token for update in updates)])
 
     def _diverged(self, cause: str) -> DivergedError:
         return DivergedError(
-            f"the run diverged: {cause}. What {self._folder.path} holds is from before that. "
-            f"Try a --lr below {self._plan.lr:g}, or a longer --warmup."
+            f"the run diverged: {cause}",
+            f"What {self._folder.path} holds is from before that. "
+            f"Try a --lr below {self._plan.lr:g}, or a longer --warmup.",
         )

@@ -5,7 +5,9 @@ import time
 
 class Speedometer:
     def __init__(self, seconds: float = 0.0, timed_seconds: float = 0.0, timed_tokens: float = 0) -> None:
-        self._earlier_seconds, self._timed_seconds, self._timed_tokens = seconds, timed_seconds, timed_tokens
+        self._earlier_seconds = seconds
+        self._timed_seconds = timed_seconds
+        self._timed_tokens = timed_tokens
         self._began = self._lap_began = time.perf_counter()
         self._first_lap_rate: float | None = None
 

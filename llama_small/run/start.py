@@ -8,21 +8,26 @@ from typing import Any
 import torch
 
 from llama_small.config.settings import Settings
-from llama_small.console import say
+from llama_small.console import each_message_once, say
 from llama_small.data.dataset import validation_tokens
 from llama_small.errors import DivergedError, UserError, require
 from llama_small.execution.hardware import Hardware, choose_device, prepare_hardware
-from llama_small.execution.memory import choose_micro_batch
-from llama_small.model_io.stored_model import StoredModel
+from llama_small.execution.memory import choose_micro_batch, out_of_memory_named
+from llama_small.file_names import METRICS_FILE
 from llama_small.parallel.choice import check_layout, choose_layout
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import join_world, launched_size
-from llama_small.run.folder import RunFolder, check_usable, default_folder
+from llama_small.run.checkpoints import RunState, restore
+from llama_small.run.folder import RunFolder, check_same_experiment, check_usable, default_folder
+from llama_small.run.metrics import read_events
 from llama_small.run.narration import describe_plan, describe_result
-from llama_small.run.recorder import Run
+from llama_small.run.recorder import Recorder
+from llama_small.run.upgrade import find_earlier_run, migrate
 from llama_small.training.cadence import Cadence
-from llama_small.training.experiment import Experiment, open_data, plan_without_data
+from llama_small.training.experiment import Experiment
 from llama_small.training.loop import fit
+from llama_small.training.rehearsal import rehearse
+from llama_small.training.request import Request
 from llama_small.training.signals import StoppedError
 from llama_small.training.step import Trainer
 
@@ -33,58 +38,99 @@ class Result:
     summary: dict[str, Any]
     description: str
 
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The run's curves, as one record for each logged step, which `pandas.DataFrame` takes."""
+        by_step: dict[int, dict[str, Any]] = {}
+        for event in read_events(self.folder / METRICS_FILE):
+            by_step.setdefault(event["step"], {}).update(event)
+        return list(by_step.values())
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
 
 def train(settings: Settings) -> Result:
     """Start, resume or just report the run that `settings` describe."""
-    out, execution = Path(settings.run.out).expanduser() if settings.run.out else None, settings.execution
+    out = Path(settings.run.out).expanduser() if settings.run.out else None
+    execution = settings.execution
     if out:
         check_usable(out)
     if settings.run.wandb:
         require("wandb", "--wandb")
 
-    with join_world(choose_device(execution.device)) as world:
-        base = world.main_first(lambda: StoredModel(settings.base) if settings.base else None)
-        provisional = plan_without_data(settings, base)
-        check_layout(execution, provisional.architecture, launched_size())
-        hardware, layout = prepare_hardware(execution, world.device), choose_layout(execution, world)
-        if not settings.tuning:  # There, the examples decide the length of a row.
+    with join_world(choose_device(execution.device)) as world, torch.random.fork_rng(devices=[]):
+        request = world.main_first(lambda: Request.of(settings))
+        provisional = request.provisional_plan()
+        check_layout(execution, provisional, launched_size())
+        hardware = prepare_hardware(execution, world.device)
+        layout = choose_layout(execution, world)
+        if not settings.tuning:  # There, the examples decide the length of a sequence.
             choose_micro_batch(provisional, replace(execution, micro_batch_size=None), hardware, layout)
-        experiment = Experiment(settings, base, world.main_first(lambda: open_data(settings, base)))
-        if world.on_main(lambda: experiment.fingerprints) != experiment.fingerprints:
-            raise UserError(f"rank {world.rank} finds other data than rank 0. All nodes need the same files.")
-        folder = RunFolder(out or default_folder(experiment), experiment)
-        try:
-            summary = _train(experiment, folder, hardware, layout)
-        except torch.OutOfMemoryError:
+        world.on_main(lambda: rehearse(request, provisional))
+
+        with each_message_once(set()):
+            earlier = world.main_first(lambda: find_earlier_run(request, out))
+            experiment = earlier[1] if earlier else Experiment(request, world.main_first(request.open_data))
+        if world.on_main(lambda: experiment.identity) != experiment.identity:
             raise UserError(
-                "the device ran out of memory. Pass --recompute or a smaller --micro-batch-size."
-            ) from None
+                f"rank {world.rank} finds other data or code than rank 0. All nodes need the same."
+            )
+        path = earlier[0] if earlier else out or world.on_main(lambda: default_folder(experiment))
+
+        folder = RunFolder(path, experiment)
+        try:
+            with out_of_memory_named():
+                summary = _train(experiment, folder, hardware, layout, is_earlier=bool(earlier))
         finally:
             folder.release()
-        description = world.on_main(lambda: describe_result(summary, experiment, folder.path))
-        return Result(folder.path, summary, description)
+        return Result(path, summary, world.on_main(lambda: describe_result(summary, experiment, path)))
 
 
-def _train(experiment: Experiment, folder: RunFolder, hardware: Hardware, layout: Layout) -> dict[str, Any]:
-    plan, data, world = experiment.plan, experiment.data, layout.world
-    execution = experiment.settings.execution
-    rows = choose_micro_batch(plan, execution, hardware, layout)
-    resolved = {"hardware": str(hardware), "processes": world.size, "micro_batch_size": rows}
-    if summary := world.on_main(lambda: folder.claim(resolved)):
-        say(f"{folder.path} is already finished.")
+def _train(
+    experiment: Experiment, folder: RunFolder, hardware: Hardware, layout: Layout, is_earlier: bool
+) -> dict[str, Any]:
+    plan = experiment.plan
+    data = experiment.data
+    world = layout.world
+    micro_batch_size = choose_micro_batch(plan, experiment.settings.execution, hardware, layout)
+
+    def claim() -> dict[str, Any] | None:
+        """Returns the summary, if the run is finished."""
+        if not folder.summary():
+            folder.lock()
+        if not is_earlier:
+            check_same_experiment(folder.path, experiment)
+        if summary := folder.summary():
+            return summary
+        if is_earlier:
+            migrate(folder, experiment, hardware)
+        folder.begin(
+            {"hardware": str(hardware), "processes": world.size, "micro_batch_size": micro_batch_size}
+        )
+        return None
+
+    if summary := world.on_main(claim):
+        by_whom = ", by an earlier release. Pass another --out to train it anew" if is_earlier else ""
+        say(f"{folder.path} is already finished{by_whom}.")
         return summary
-    say(describe_plan(experiment, hardware, world.size, rows, folder.path))
+    say(describe_plan(experiment, hardware, world.size, micro_batch_size, folder.path))
 
-    model = experiment.first_model(hardware.dtype)
-    trainer = Trainer(model, plan, hardware, layout, rows, data.vocabulary, execution.recompute)
+    trainer = Trainer(experiment, hardware, layout, micro_batch_size)
+    state = RunState()
+    if latest := world.on_main(folder.latest_checkpoint):
+        checkpoint, state = latest
+        restore(trainer, checkpoint, state.step)
+        say(f"Resuming from step {state.step:,}")
+
     cadence = Cadence.of(plan, experiment.settings, data.size.tokens, validation_tokens(data))
-    with closing(Run(trainer, experiment, folder)) as run:
+    with closing(Recorder(trainer, folder, state)) as recorder:
         try:
-            fit(trainer, data.batches(plan), cadence, run)
+            fit(trainer, data.batches(plan), cadence, recorder)
         except StoppedError as stop:
             raise stop.at(f"after step {trainer.step:,}, in {folder.path}") from None
         except DivergedError as error:
             if world.is_main:
-                folder.note_divergence(trainer.step, str(error))
+                folder.note_divergence(trainer.step, error)
             raise
-        return run.finish()
+        return recorder.finish()

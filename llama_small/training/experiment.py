@@ -1,4 +1,4 @@
-"""Settings made concrete: the data, the plan, and the weights that a run starts from."""
+"""A request made concrete: the data, the plan, and the weights that a run starts from."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -9,57 +9,53 @@ import torch
 from torch import Tensor
 
 from llama_small.config.architecture import Architecture
-from llama_small.config.plan import (
-    Plan,
-    continued_architecture,
-    make_architecture,
-    make_plan,
-    provisional_plan,
-    token_budget,
-)
+from llama_small.config.identity import identity_hash
+from llama_small.config.plan import Plan, continued_architecture, make_architecture
+from llama_small.config.saved import describe_settings
+from llama_small.config.schedules import Schedule
 from llama_small.config.settings import Settings
+from llama_small.config.source_hashes import SOURCE_HASHES
 from llama_small.data.dataset import Dataset
-from llama_small.data.opening import open_dataset
 from llama_small.locations import from_anywhere, is_hub_name
+from llama_small.model.building import Variant, fill, seeded, unset_shapes, weights_of
+from llama_small.model.dropout import Dropout
 from llama_small.model.llama import EMBEDDING, HEAD, Llama
 from llama_small.model.lora import adapter_config, add_adapters, merged
-from llama_small.model_io.stored_model import StoredModel, with_room
-from llama_small.recipes.first_weights import first_weights
-from llama_small.storage import fingerprint
-from llama_small.tokenizer.bpe_training import DEFAULT_VOCAB_SIZE
+from llama_small.model.loss import TokenLoss, token_loss
+from llama_small.model_io.stored_model import StoredModel, changes_to_record, with_room
+from llama_small.recipes import RECIPES
+from llama_small.training.planning import make_plan
+from llama_small.training.request import Request
 
 # An added token starts this share of a typical row's distance away from the mean.
 ADDED_ROW_SPREAD = 0.1
 
 
-def plan_without_data(settings: Settings, base: StoredModel | None) -> Plan:
-    """Making it checks the flags against each other before any long work."""
-    if settings.tuning:  # The examples' lengths decide the number of steps.
-        settings = settings.without_warmup()
-    if base:
-        return provisional_plan(settings, continued_architecture(settings.model, base.architecture))
-    vocab_size = settings.data.vocab_size or DEFAULT_VOCAB_SIZE
-    return provisional_plan(settings, make_architecture(settings.model, vocab_size))
-
-
-def open_data(settings: Settings, base: StoredModel | None) -> Dataset:
-    budget = token_budget(settings, plan_without_data(settings, base))
-    return open_dataset(settings, base.tokenizer if base else None, budget)
-
-
 @dataclass(frozen=True)
 class Experiment:
-    settings: Settings
-    base: StoredModel | None
+    request: Request
     data: Dataset
+
+    @property
+    def settings(self) -> Settings:
+        return self.request.settings
+
+    @property
+    def base(self) -> StoredModel | None:
+        return self.request.base
+
+    def with_settings(self, settings: Settings) -> "Experiment":
+        """They must name the same data, base and own code."""
+        return Experiment(dataclasses.replace(self.request, settings=settings), self.data)
 
     @cached_property
     def architecture(self) -> Architecture:
-        model, vocab_size = self.settings.model, self.data.tokenizer.vocab_size
-        if self.base:
-            shape = continued_architecture(model, self.base.architecture, self.data.size.longest_example)
-            return dataclasses.replace(shape, vocab_size=max(shape.vocab_size, vocab_size))
-        return make_architecture(model, vocab_size)
+        vocab_size = self.data.tokenizer.vocab_size
+        if not self.base:
+            return make_architecture(self.settings.model, vocab_size)
+        longest_example = self.data.size.longest_example
+        shape = continued_architecture(self.settings.model, self.base.architecture, longest_example)
+        return dataclasses.replace(shape, vocab_size=max(shape.vocab_size, vocab_size))
 
     @cached_property
     def plan(self) -> Plan:
@@ -68,30 +64,66 @@ class Experiment:
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        return self.data.fingerprints | ({"base": self.base.fingerprint} if self.base else {})
+        """Of the contents that the settings only name."""
+        fingerprints = dict(self.data.fingerprints)
+        if self.base:
+            fingerprints["base"] = self.base.fingerprint
+        return fingerprints | {name: code.fingerprint for name, code in self.request.own_code.items()}
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The experiment as a run's config.json records it."""
+        contents = {"fingerprints": self.fingerprints, "source": SOURCE_HASHES}
+        return describe_settings(self.settings, self.plan) | contents
 
     @property
     def identity(self) -> str:
-        return fingerprint(self.plan.identity(), self.fingerprints)[:8]
+        return identity_hash(self.config)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        plan = self.plan
+        own = self.request.own_code.get("scheduler")
+        shape = own.function if own else None
+        return Schedule(
+            plan.scheduler, plan.steps, plan.warmup_steps, plan.min_lr_ratio, plan.decay_fraction, shape
+        )
+
+    @property
+    def loss(self) -> TokenLoss:
+        own = self.request.own_code.get("loss")
+        return own.function if own else token_loss
+
+    @property
+    def variant(self) -> Variant | None:
+        own = self.request.own_code.get("variant")
+        return Variant(own.function, self.plan.seed) if own else None
+
+    @cached_property
+    def changes(self) -> dict[str, Any]:
+        """How its model differs from a plain LLaMA. Empty if it is one."""
+        return changes_to_record(self.architecture, self.request.own_code.get("variant"), self.plan.seed)
 
     def first_model(self, frozen_type: torch.dtype) -> Llama:
         """Matrices that LoRA leaves as they are need only the precision of the products."""
         plan = self.plan
-        if not self.base:
-            return Llama.from_weights(
-                plan.architecture, first_weights(plan, self.data.vocabulary), plan.dropout
-            )
-        weights = {}
-        for name, weight in self._base_weights().items() if not plan.lora else self._frozen_weights.items():
-            is_frozen = plan.lora and weight.ndim == 2 and not (self._added and name in (EMBEDDING, HEAD))
-            weights[name] = weight.to(frozen_type) if is_frozen else weight.to(torch.float32, copy=True)
-        model = Llama.from_weights(plan.architecture, weights, plan.dropout)
+        model = self._base_model() if self.base else self._new_model()
+        for module in model.modules():
+            if isinstance(module, Dropout):
+                module.rate = module.rate or plan.dropout
+        if self.base:
+            for name, weight in model.named_parameters():
+                has_added_rows = self._added and name in (EMBEDDING, HEAD)
+                if plan.lora and weight.ndim == 2 and not (weight.requires_grad or has_added_rows):
+                    fill(model, {name: weight.detach().to(frozen_type)})
+                else:
+                    fill(model, {name: weight.detach().to(torch.float32, copy=True)})
         if plan.lora:
             add_adapters(model, plan.lora, self._added, plan.seed)
         return model
 
     def whole_model(self, trained: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The weights of a plain LLaMA."""
+        """The weights of the model without adapters."""
         return merged(self._frozen_weights, trained, self.adapter) if self.adapter else trained
 
     @cached_property
@@ -99,28 +131,57 @@ class Experiment:
         if not (self.base and self.plan.lora):
             return None
         # A run's best model may be a checkpoint today, and best/ tomorrow.
-        base = self.base.name if is_hub_name(self.base.name) else from_anywhere(str(self.base.folder))
-        return adapter_config(self.plan.lora, self._added, self.architecture.tie_embeddings, base)
+        base, revision = from_anywhere(str(self.base.folder)), ""
+        if is_hub_name(self.base.name):
+            base, _, revision = self.base.name.partition("@")
+        is_tied = self.architecture.tie_embeddings
+        return adapter_config(self.plan.lora, self._added, is_tied, base, revision or None)
+
+    def _new_model(self) -> Llama:
+        with seeded(self.plan.seed):
+            model = Llama(self.architecture)
+        recipe = RECIPES[self.plan.recipe]
+        fill(model, recipe.first_weights(unset_shapes(model), self.plan, self.data.vocabulary))
+        if self.variant:
+            self.variant.apply(model)
+        return model
+
+    def _base_model(self) -> Llama:
+        assert self.base
+        weights = self._base_weights if self.plan.lora else self._read_base()
+        is_new_variant = self.variant and not self.base.has_variant
+        if is_new_variant:
+            weights = {name: weight.to(torch.float32, copy=True) for name, weight in weights.items()}
+        model = self.base.as_trained(weights, self.architecture)
+        if self.plan.lora:
+            model.requires_grad_(False)
+        if self.variant and is_new_variant:
+            self.variant.apply(model)
+        return model
 
     @property
     def _added(self) -> range:
-        return (
-            range(self.base.tokenizer.vocab_size, self.data.tokenizer.vocab_size) if self.base else range(0)
-        )
+        if not self.base:
+            return range(0)
+        return range(self.base.tokenizer.vocab_size, self.data.tokenizer.vocab_size)
 
     @cached_property
     def _frozen_weights(self) -> dict[str, Tensor]:
-        """Held for the whole run, so that a base which is replaced meanwhile can't reach a merge."""
-        return self._base_weights()
+        return {name: weight.detach() for name, weight in weights_of(self._base_model()).items()}
 
+    @cached_property
     def _base_weights(self) -> dict[str, Tensor]:
+        """Held for the whole run, so that a base which is replaced meanwhile can't reach a merge."""
+        return self._read_base()
+
+    def _read_base(self) -> dict[str, Tensor]:
         assert self.base
-        weights, added = self.base.weights(), self._added
-        if added:
-            weights = with_room(weights, self.architecture.vocab_size)
-            generator = torch.Generator().manual_seed(self.plan.seed)
-            for table in (weights[name] for name in (EMBEDDING, HEAD) if name in weights):
-                spread, mean = torch.std_mean(table[: added.start].float(), dim=0)
+        weights = with_room(self.base.weights(), self.architecture.vocab_size)
+        added = self._added
+        generator = torch.Generator().manual_seed(self.plan.seed)
+        for name in (EMBEDDING, HEAD):
+            if added and name in weights:
+                spread, mean = torch.std_mean(weights[name][: added.start].float(), dim=0)
                 noise = torch.randn(len(added), len(mean), generator=generator)
-                table[added.start : added.stop] = mean + ADDED_ROW_SPREAD * spread * noise
+                weights[name][added.start : added.stop] = mean + ADDED_ROW_SPREAD * spread * noise
         return weights

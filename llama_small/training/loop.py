@@ -3,10 +3,11 @@
 from typing import Protocol
 
 from llama_small.data.batches import Batches
+from llama_small.errors import DivergedError
 from llama_small.execution.hardware import CompileError
 from llama_small.training.cadence import Cadence
 from llama_small.training.signals import StoppedError, StopRequests
-from llama_small.training.step import StepStats, Trainer
+from llama_small.training.step import Check, StepStats, Trainer
 
 
 class Run(Protocol):
@@ -16,35 +17,39 @@ class Run(Protocol):
 
     def log(self) -> None: ...
 
-    def validate(self) -> None: ...
+    def validate(self, check: Check) -> None: ...
 
     def checkpoint_is_overdue(self) -> bool: ...
 
     def save(self) -> None: ...
 
+    def rescue(self) -> None:
+        """After an error: save the last whole step, if that can be done."""
+
 
 def fit(trainer: Trainer, batches: Batches, cadence: Cadence, run: Run) -> None:
-    """Train from `trainer.step` to the end. A stop request saves the last whole step, then raises."""
-    schedule = trainer.plan.schedule
+    """Train from `trainer.step` to the end. A stop or an error saves the last whole step, then raises."""
+    schedule = trainer.experiment.schedule
     with StopRequests(trainer.layout.world) as stop:
-        trainer.between_passes = stop.check
         try:
             if cadence.validates(trainer.step):  # Trained first weights, or a validation that was stopped.
-                run.validate()
+                run.validate(stop.check)
             for step in range(trainer.step, trainer.plan.steps):
-                run.record(trainer.train_step(batches(step), lr_scale=schedule(step)))
+                run.record(trainer.train_step(batches(step), schedule(step), stop.check))
                 if cadence.logs(trainer.step):
                     run.log()
                 if cadence.validates(trainer.step):
-                    run.validate()
+                    run.validate(stop.check)
                 if cadence.saves(trainer.step) or run.checkpoint_is_overdue():
                     run.save()
         except StoppedError:
             run.save()
             raise
-        except CompileError as error:
+        except DivergedError:
+            raise
+        except Exception as error:
+            run.rescue()
             # Ctrl-C also reaches a compiler that is running for us, which then fails.
-            if stop.received and trainer.layout.world.size == 1:
-                run.save()
+            if stop.received and isinstance(error, CompileError):
                 raise StoppedError(stop.received) from error
             raise

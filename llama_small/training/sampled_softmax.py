@@ -1,39 +1,76 @@
-"""The pieces that a step's sampled softmax scores.
+"""The sampled softmax: a step scores only some of the vocabulary, which spares most of the head's work.
 
-They are all of the batch's targets, and others drawn without replacement by the square root of their
-frequency (priority sampling). Each logit is raised by minus the log of its piece's chance of being
+The candidates are all of the batch's targets, and others drawn without replacement by the square root of
+their frequency (priority sampling). Each logit is raised by minus the log of its token's chance of being
 drawn, which makes the softmax's total an unbiased estimate of the one over the whole vocabulary.
 """
 
+import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from llama_small.config.architecture import Architecture
+from llama_small.config.plan import Plan
+
 SIZE_STEP = 512
+# Below this share of a step's arithmetic, the saving isn't worth an estimated loss.
+SMALLEST_GAIN = 0.1
+# A run ends on more candidates, which removes most of the bias for little time.
+FINISH_SHARE = 0.2
+FINISH_FACTOR = 4
 
 
 class Candidates(NamedTuple):
-    pieces: np.ndarray  # ascending ids
+    tokens: np.ndarray  # ascending ids
     offsets: np.ndarray
 
     def locate(self, targets: np.ndarray) -> np.ndarray:
         """Targets as positions among the candidates. Ignored ones stay as they are."""
-        return np.where(targets < 0, targets, np.searchsorted(self.pieces, targets))
+        return np.where(targets < 0, targets, np.searchsorted(self.tokens, targets))
+
+
+def is_worth_sampling(architecture: Architecture, batch_tokens: int) -> bool:
+    share = architecture.training_flops(_usual_count(batch_tokens)) / architecture.training_flops()
+    return 1 - share >= SMALLEST_GAIN
+
+
+def candidate_count(plan: Plan, step: int) -> int:
+    """How many tokens of the vocabulary the softmax scores at this step."""
+    if plan.loss != "sampled":
+        return plan.architecture.vocab_size
+    count = _usual_count(plan.batch_tokens)
+    if step >= (1 - FINISH_SHARE) * plan.steps:
+        count *= FINISH_FACTOR
+    return min(count, plan.architecture.vocab_size)
+
+
+def flops_per_token(plan: Plan, step: int) -> float:
+    """In training's matrix products. Frozen weights need no gradient, which saves a third."""
+    model = dataclasses.replace(plan.architecture, seq_len=round(plan.sequence_tokens))
+    return model.training_flops(candidate_count(plan, step)) * (2 / 3 if plan.lora else 1)
 
 
 def draw_candidates(
     targets: np.ndarray, frequencies: np.ndarray, count: int, seed: int, step: int
 ) -> Candidates | None:
-    """At least `count` candidates, or None if that would be all pieces anyway."""
+    """At least `count` candidates, or None if that would be the whole vocabulary anyway."""
     present = np.unique(targets[targets >= 0])
-    # Text with unusually many distinct pieces still leaves half of the places to the draw.
-    count = max(count, -(-2 * len(present) // SIZE_STEP) * SIZE_STEP)
+    # Text with unusually many distinct tokens still leaves half of the places to the draw.
+    count = max(count, SIZE_STEP * math.ceil(2 * len(present) / SIZE_STEP))
     if count >= len(frequencies):
         return None
     weights = np.sqrt(frequencies)
     weights[present] = np.inf
     priorities = weights / (1 - np.random.default_rng([seed, step]).random(len(weights)))
     order = np.argpartition(-priorities, count)
-    pieces, threshold = np.sort(order[:count]), priorities[order[count]]
-    chances = np.minimum(1, weights[pieces] / threshold)
-    return Candidates(pieces, -np.log(chances).astype(np.float32))
+    tokens = np.sort(order[:count])
+    threshold = priorities[order[count]]
+    chances = np.minimum(1, weights[tokens] / threshold)
+    return Candidates(tokens, -np.log(chances).astype(np.float32))
+
+
+def _usual_count(batch_tokens: int) -> int:
+    # The distinct tokens in a text grow at about this power of its length (Heaps' law).
+    return SIZE_STEP * max(2, round(4 * (batch_tokens / 2048) ** 0.6))

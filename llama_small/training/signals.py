@@ -13,7 +13,8 @@ from llama_small.parallel.world import World
 class StoppedError(UserError):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
-        self.label, self.exit_code = "stopped", 128 + signal_number
+        self.label = "stopped"
+        self.exit_code = 128 + signal_number
 
     def at(self, place: str) -> Self:
         self.args = (f"{place}. The same command goes on from there.",)
@@ -22,7 +23,8 @@ class StoppedError(UserError):
 
 class StopRequests:
     def __init__(self, world: World) -> None:
-        self._world, self.received = world, 0
+        self._world = world
+        self.received = 0
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def check(self) -> None:

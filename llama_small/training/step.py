@@ -8,23 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llama_small.config.plan import Plan
+from llama_small.console import say
 from llama_small.data.batches import IGNORED, Batch
-from llama_small.data.dataset import Dataset
 from llama_small.data.shuffle import keyed
-from llama_small.data.vocabulary import Vocabulary
-from llama_small.evaluation.likelihood import Likelihood, score_batches
-from llama_small.execution.cuda_graphs import Replayed
+from llama_small.errors import UserError
+from llama_small.evaluation.likelihood import Validation, validate
+from llama_small.execution.cuda_graphs import Replayed, is_worth_replaying
 from llama_small.execution.hardware import Hardware
-from llama_small.execution.micro_batches import my_passes
-from llama_small.execution.objective import build_objective, on_device
-from llama_small.model.llama import Llama
+from llama_small.execution.micro_batches import MicroBatch, my_passes
+from llama_small.execution.objective import Objective
+from llama_small.model.building import weights_of
 from llama_small.parallel.layout import Layout
-from llama_small.recipes.fast import make_optimizers
-from llama_small.training.sampled_softmax import draw_candidates
+from llama_small.recipes import OPTIMIZERS
+from llama_small.recipes.optimizers import Optimizer, Trained
+from llama_small.recipes.torch_optimizer import TorchOptimizer
+from llama_small.training.experiment import Experiment
+from llama_small.training.sampled_softmax import Candidates, candidate_count, draw_candidates
 
-# A GPU finishes a pass of fewer FLOP than this for each block sooner than Python can launch it.
-LAUNCH_BOUND_FLOPS = 5e11
+Check = Callable[[], None]  # called before each micro-batch; it may raise to stop the run
 
 
 class StepStats(NamedTuple):
@@ -38,96 +39,132 @@ class StepStats(NamedTuple):
 
 class Trainer:
     def __init__(
-        self,
-        model: Llama,
-        plan: Plan,
-        hardware: Hardware,
-        layout: Layout,
-        micro_batch_size: int,
-        pieces: Vocabulary,
-        recompute: bool = False,
+        self, experiment: Experiment, hardware: Hardware, layout: Layout, micro_batch_size: int
     ) -> None:
-        self.plan, self.hardware, self.layout = plan, hardware, layout
-        self._pass_tokens, is_packed = (
-            round(micro_batch_size * plan.sequence_tokens),
-            bool(plan.example_tokens),
-        )
-        self._piece_frequencies = pieces.frequencies
-        self._objective = build_objective(model, hardware, layout, recompute, is_packed)
+        self.experiment = experiment
+        self.plan = plan = experiment.plan
+        self.hardware = hardware
+        self.layout = layout
+        self._micro_batch_tokens = round(micro_batch_size * plan.sequence_tokens)
+
+        model = experiment.first_model(hardware.dtype)
+        is_packed = bool(plan.example_tokens)
+        is_plain = not experiment.changes
+        recompute = experiment.settings.execution.recompute
+        self._objective = Objective(model, hardware, layout, experiment.loss, is_packed, is_plain)
+        self._wrapped = self._objective.prepared(recompute)
+        self._samples = plan.loss == "sampled" and self._objective.is_fused
+        if plan.loss == "sampled" and not self._samples:
+            say("The head or the loss is not the plain one, so the softmax is exact, not sampled.")
+
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         for parameter in self._parameters.values():
             parameter.grad = torch.zeros_like(parameter)
-        self.weights = {name: layout.local(parameter) for name, parameter in self._parameters.items()}
-        self.optimizers = make_optimizers(plan, self.weights, pieces, hardware.dtype, layout.shards)
+        # What a checkpoint holds: all but the weights that LoRA leaves as they are.
+        self.weights = {
+            name: layout.local(weight)
+            for name, weight in weights_of(model).items()
+            if weight.requires_grad or not (plan.lora and isinstance(weight, torch.nn.Parameter))
+        }
+        self.optimizers = self._make_optimizers()
+
         self.step = 0
+        self.is_updating = False  # Meanwhile, the weights are those of no step.
         # Becomes 1 at a non-finite loss or gradient. From then on, no step changes the weights.
         self.failed = torch.zeros((), device=hardware.device)
-        self.between_passes: Callable[[], None] = lambda: None
 
-        self._pass: Callable[..., Tensor] = self._forward_backward
-        block_flops = 6 * plan.architecture.block_weights * self._pass_tokens
-        can_replay = hardware.device.type == "cuda" and hardware.compiles and layout.world.size == 1
-        if can_replay and not (recompute or is_packed) and block_flops < LAUNCH_BOUND_FLOPS:
-            self._pass = Replayed(self._forward_backward)
+        self._forward_backward: Callable[[MicroBatch, Tensor], Tensor] = self._eager_forward_backward
+        has_fixed_work = is_plain and self._objective.is_fused and not (recompute or is_packed)
+        block_flops = 6 * plan.architecture.block_weights * self._micro_batch_tokens
+        if has_fixed_work and layout.world.size == 1 and is_worth_replaying(hardware, block_flops):
+            self._forward_backward = Replayed(self._eager_forward_backward)
 
-    def train_step(self, batch: Batch, lr_scale: float) -> StepStats:
-        loss, is_sampled = self.accumulate_gradients(batch)
+    def train_step(self, batch: Batch, lr_scale: float, check: Check = lambda: None) -> StepStats:
+        self._seed_torch()
+        loss, is_sampled = self.accumulate_gradients(batch, check)
         gradients = self.gradients()
         norm = self.layout.shards.norm(gradients)
         self.failed = torch.maximum(self.failed, (~(loss + norm).isfinite()).float())
         if self.plan.clip:
             torch._foreach_mul_(list(gradients.values()), (self.plan.clip / (norm + 1e-6)).clamp(max=1))
-        # MPS's fused AdamW can't skip a step by itself.
-        if not (self.failed.is_mps and self.failed):
+
+        self.is_updating = True
+        if not (self.failed.is_mps and self.failed):  # MPS's fused AdamW can't skip a step by itself.
             for optimizer in self.optimizers:
                 optimizer.step(gradients, self.step, lr_scale, self.failed)
         self.step += 1
+        self.is_updating = False
         return StepStats(loss, norm, is_sampled, batch.tokens)
 
-    def accumulate_gradients(self, batch: Batch) -> tuple[Tensor, bool]:
+    def accumulate_gradients(self, batch: Batch, check: Check = lambda: None) -> tuple[Tensor, bool]:
         """Add the gradient of the batch's mean loss. Returns that loss, and whether it is an estimate."""
-        plan, layout = self.plan, self.layout
-        count = plan.scored_pieces(self.step)
-        candidates = draw_candidates(batch.targets, self._piece_frequencies, count, plan.seed, self.step)
-        targets = candidates.locate(batch.targets) if candidates else batch.targets
-        sampling = [self.hardware.to_device(array) for array in candidates] if candidates else [None, None]
+        layout = self.layout
+        sampling = {}
+        if candidates := self._draw_candidates(batch):
+            batch = batch._replace(targets=candidates.locate(batch.targets))
+            sampling["candidates"] = self.hardware.to_device(candidates.tokens)
+            sampling["offsets"] = self.hardware.to_device(candidates.offsets)
         # Divide by the step's targets over all ranks: a mean of micro-batch means overweights short examples.
-        scored = max(1, int((targets != IGNORED).sum()))
+        scored = max(1, int((batch.targets != IGNORED).sum()))
         scale = torch.full((), layout.data_size / scored, device=self.hardware.device)
 
         total = torch.zeros_like(scale)
-        passes = my_passes(
-            batch._replace(targets=targets), self._pass_tokens, layout.data_rank, layout.data_size
-        )
-        for part in passes:
-            self.between_passes()
+        slices = my_passes(batch, self._micro_batch_tokens, layout.data_rank, layout.data_size)
+        for part in slices:
+            check()
             keys = self._dropout_keys(part.places)
-            with nullcontext() if part is passes[-1] else layout.accumulating(self._objective):
-                total += self._pass(scale, *on_device(part, self.hardware), keys, *sampling)
+            micro_batch = part.on_device(self.hardware)._replace(dropout_keys=keys, **sampling)
+            with nullcontext() if part is slices[-1] else layout.accumulating(self._wrapped):
+                total += self._forward_backward(micro_batch, scale)
         return layout.world.sum(total) / scored, candidates is not None
 
     def gradients(self) -> dict[str, Tensor]:
         return {name: self.layout.local(p.grad) for name, p in self._parameters.items() if p.grad is not None}
 
-    def validate(self, data: Dataset) -> Likelihood:
-        tokens = self._pass_tokens
-        sizes = self.plan.architecture.seq_len, tokens * self.layout.data_size
-        batches = (batch for validation in data.validation_sets for batch in validation.batches(*sizes))
-        sums = score_batches(
-            self._objective, batches, tokens, self.hardware, self.layout, self.between_passes
+    def validate(self, check: Check = lambda: None) -> Validation:
+        data = self.experiment.data
+        seq_len = self.plan.architecture.seq_len
+        return validate(
+            self._wrapped, data, seq_len, self._micro_batch_tokens, self.hardware, self.layout, check
         )
-        return sums.likelihood(sum(validation.text_bytes for validation in data.validation_sets))
 
-    def _forward_backward(self, scale: Tensor, *micro_batch: object) -> Tensor:
-        loss: Tensor = self._objective(*micro_batch)
+    def _eager_forward_backward(self, micro_batch: MicroBatch, scale: Tensor) -> Tensor:
+        loss: Tensor = self._wrapped(micro_batch)
         (loss * scale).backward()
         return loss.detach()
 
-    def _dropout_keys(self, places: np.ndarray) -> Tensor | None:
-        plan = self.plan
-        if not (plan.dropout or (plan.lora and plan.lora.dropout)):
+    def _make_optimizers(self) -> list[Optimizer]:
+        weights = {name: self.weights[name] for name in self._parameters}
+        optimizers: list[Optimizer]
+        if own := self.experiment.request.own_code.get("optimizer"):
+            optimizers = [TorchOptimizer(weights, self.plan.lr, own.function)]
+        else:
+            trained = Trained(
+                weights, self.layout.shards, self.experiment.data.vocabulary, self.hardware.dtype
+            )
+            optimizers = OPTIMIZERS[self.plan.optimizer](trained, self.plan)
+        if unowned := [name for name in weights if not any(name in one.weights for one in optimizers)]:
+            raise UserError(
+                f"no optimizer owns the parameter {unowned[0]}, so it would never be trained. "
+                "Give it to one, or freeze it with requires_grad_(False)."
+            )
+        return [optimizer for optimizer in optimizers if optimizer.weights]
+
+    def _draw_candidates(self, batch: Batch) -> Candidates | None:
+        if not self._samples:
             return None
-        sites = np.arange(2 * plan.architecture.layers).reshape(-1, 2)
-        return self.hardware.to_device(
-            keyed(plan.seed, self.step, places[..., None, None], sites).astype(np.int32)
-        )
+        count = candidate_count(self.plan, self.step)
+        frequencies = self.experiment.data.vocabulary.frequencies
+        return draw_candidates(batch.targets, frequencies, count, self.plan.seed, self.step)
+
+    def _dropout_keys(self, places: np.ndarray) -> Tensor | None:
+        if not self._objective.drops_out:
+            return None
+        return self.hardware.to_device(keyed(self.plan.seed, self.step, places).astype(np.int32))
+
+    def _seed_torch(self) -> None:
+        """Our own draws are keyed. This makes those of a researcher's code a function of the step too."""
+        seed = int(keyed(self.plan.seed, self.step)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.hardware.device.type != "cpu":
+            torch.get_device_module(self.hardware.device).manual_seed(seed)

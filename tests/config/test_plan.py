@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from llama_small.config.plan import Size, make_architecture, make_plan, token_budget
+from llama_small.config.plan import Size, make_architecture
 from llama_small.config.saved import describe_settings, settings_from_config
 from llama_small.config.schedules import SCHEDULERS, Schedule
 from llama_small.config.settings import Settings
 from llama_small.training.cadence import Cadence
+from llama_small.training.planning import make_plan, token_budget
+from llama_small.training.sampled_softmax import candidate_count
 
 
 def plan(corpus_tokens=10**7, vocab_size=32000, **values):
@@ -87,7 +89,7 @@ def test_fast_scales_with_the_budget_and_the_width():
 
 def test_the_softmax_is_sampled_only_where_that_gains():
     assert plan(max_tokens=1e6).loss == "sampled"
-    assert plan(max_tokens=1e6, loss="exact").scored_pieces(0) == 32000
+    assert candidate_count(plan(max_tokens=1e6, loss="exact"), 0) == 32000
     assert plan(max_tokens=1e6, vocab_size=1000).loss == "exact"
     assert plan(max_tokens=1e9, preset="1b").loss == "exact"
 

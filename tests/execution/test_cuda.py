@@ -34,7 +34,7 @@ def test_a_replayed_step_never_waits_for_the_gpu(values, recipe):
     trainer, batches, _ = make_trainer(
         values | {"recipe": recipe, "device": "cuda", "precision": "auto", "compile": True}
     )
-    assert isinstance(trainer._pass, Replayed)
+    assert isinstance(trainer._forward_backward, Replayed)
     for step in range(6):
         trainer.train_step(batches(step), 1)
     torch.cuda.set_sync_debug_mode("error")

@@ -13,9 +13,10 @@ from llama_small.config.architecture import Architecture
 from llama_small.config.generation_settings import GenerationSettings
 from llama_small.errors import UserError
 from llama_small.generation.batching import generate, in_order
+from llama_small.generation.decoder import Predictor
 from llama_small.generation.sampling import choose
 from llama_small.generation.text_stream import TextStream
-from llama_small.model.argmax import best_pieces, likeliest
+from llama_small.model.argmax import best_tokens, likeliest
 from llama_small.tokenizer.loading import as_json
 from tests.support import make_documents, random_model
 
@@ -37,9 +38,9 @@ def test_greedy_rows_equal_lone_uncached_ones_while_contexts_fill_and_rows_end(t
     prompts = [[(3 * n + i * i) % 12 for i in range(1 + n % 11)] for n in range(14)] + [[0]]
     settings = GenerationSettings(temperature=0, max_new_tokens=20, batch_size=batch_size)
     ours = [[] for _ in prompts]
-    for update in in_order(generate(model, tokenizer, prompts, settings)):
+    for update in in_order(generate(Predictor(model), tokenizer, prompts, settings)):
         assert not any(ours[update.number + 1 :])
-        ours[update.number].append(update.piece)
+        ours[update.number].append(update.token)
     assert ours == [uncached_greedy(model, prompt, 20, tokenizer.stop_ids) for prompt in prompts]
     assert len({len(ids) for ids in ours}) > 2, "rows must end at different times"
 
@@ -65,7 +66,7 @@ def test_draws_ignore_batch_neighbours_and_differ_between_samples(pretrained):
 def test_penalties_and_beams_give_transformers_text(pretrained, values):
     ours = load(pretrained, precision="fp32")
     theirs = AutoModelForCausalLM.from_pretrained(pretrained / "best")
-    # A full stop as a second end piece, so that beams finish at many lengths.
+    # A full stop as a second end token, so that beams finish at many lengths.
     tokenizer = ours.stored.tokenizer
     tokenizer.stop_ids |= {tokenizer.encode("a.")[-1]}
     count = values.get("num_beams", 1)
@@ -96,8 +97,8 @@ def test_text_streams_in_whole_characters(tokenizer, convert, prompt):
 @given(st.text("ab é", max_size=30), st.lists(st.text("ab é", min_size=1, max_size=4), max_size=1))
 def test_nothing_from_a_stop_text_on_is_shown(tokenizer, text, stops):
     stream, shown = TextStream(tokenizer, [tokenizer.bos_id], stops), ""
-    for piece in tokenizer.encode(text):
-        shown += "" if stream.has_stopped else stream.add(piece)
+    for token in tokenizer.encode(text):
+        shown += "" if stream.has_stopped else stream.add(token)
     assert shown + stream.rest() == (text.split(stops[0])[0] if stops else text)
 
 
@@ -112,13 +113,13 @@ def test_nothing_from_a_stop_text_on_is_shown(tokenizer, text, stops):
 )
 def test_draws_follow_the_adjusted_distribution(values, expected):
     logits = torch.tensor([0.1, 0.6, 0.3]).log().repeat(1000, 1)
-    pieces = choose(logits, GenerationSettings(**values), [(n + 0.5) / 1000 for n in range(1000)])
-    assert (torch.tensor(pieces).bincount() / 1000).tolist() == pytest.approx(expected, abs=0.002)
+    tokens = choose(logits, GenerationSettings(**values), [(n + 0.5) / 1000 for n in range(1000)])
+    assert (torch.tensor(tokens).bincount() / 1000).tolist() == pytest.approx(expected, abs=0.002)
 
 
-@pytest.mark.parametrize(("pieces", "count"), [(4096, 1), (4099, 7), (32001, 50), (60, 50)])
-def test_the_likeliest_pieces_are_topks(pieces, count):
-    logits = torch.randn(5, pieces, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize(("tokens", "count"), [(4096, 1), (4099, 7), (32001, 50), (60, 50)])
+def test_the_likeliest_pieces_are_topks(tokens, count):
+    logits = torch.randn(5, tokens, generator=torch.Generator().manual_seed(0))
     logits[0, -count:] += 10
     torch.testing.assert_close(tuple(likeliest(logits, count)), tuple(logits.topk(count)))
 
@@ -128,7 +129,7 @@ def test_the_best_piece_is_argmaxs_with_ties_and_in_rows_of_either_sign(dtype):
     shifts = torch.tensor([-100, -3, 0, 100]).repeat(10)[:, None]
     logits = (torch.randn(40, 999, generator=torch.Generator().manual_seed(0)) + shifts).to(dtype)
     logits[:, ::7] = -torch.inf
-    assert torch.equal(best_pieces(logits), logits.argmax(1))
+    assert torch.equal(best_tokens(logits), logits.argmax(1))
 
 
 def test_prompts_come_from_flags_lines_records_and_typing(command, pretrained, monkeypatch):

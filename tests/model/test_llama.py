@@ -9,8 +9,9 @@ from transformers.models.llama import modeling_llama
 from llama_small.config.architecture import PRESETS, Architecture
 from llama_small.config.model_config import CONFIG_NAMES
 from llama_small.model.attention import attend_causally
-from llama_small.model.dropout import dropout
-from llama_small.model.llama import rope_at, rope_frequencies, rotate, weight_shapes
+from llama_small.model.dropout import Dropout
+from llama_small.model.llama import Llama, rope_at, rope_frequencies, rotate
+from llama_small.model.probes import MINIATURE_LOGITS, is_plain_llama, miniature
 from llama_small.model_io.writing import stored_name
 from tests.support import random_model
 
@@ -117,7 +118,7 @@ def test_the_model_matches_transformers_forward_and_backward(kv_heads, tied):
     ours, theirs = random_model(shape), LlamaForCausalLM(their_config(shape))
     for name, weight in ours.named_parameters():
         theirs.get_submodule(stored_name(name).removesuffix(".weight")).weight = weight
-    theirs.lm_head.weight = ours.head
+    theirs.lm_head.weight = ours.head_layer.weight
     tokens = torch.arange(48).view(2, 24) * 7 % 50
     assert shape.parameters == theirs.num_parameters()
     assert_same_function(
@@ -128,13 +129,44 @@ def test_the_model_matches_transformers_forward_and_backward(kv_heads, tied):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_parameter_count_is_that_of_the_weights(preset):
     shape = Architecture(vocab_size=1000, **PRESETS[preset])
-    assert shape.parameters == sum(size.numel() for size in weight_shapes(shape).values())
+    assert shape.parameters == sum(weight.numel() for weight in Llama(shape).parameters())
 
 
-def test_dropout_keeps_the_mean_and_depends_only_on_a_rows_key():
+def test_dropout_keeps_the_mean_and_depends_only_on_a_sequences_key():
+    def dropout(x, keys, rate):
+        module = Dropout(rate)
+        module.keys = keys
+        return module(x)
+
     x, keys = torch.ones(4, 128, 256), torch.tensor([0, 1, 2, -7], dtype=torch.int32)
     dropped = dropout(x, keys, 0.25)
     assert float((dropped == 0).float().mean()) == pytest.approx(0.25, abs=0.005)
     assert float(dropped.mean()) == pytest.approx(1, abs=0.01)
     assert float(((dropped[0] == 0) & (dropped[1] == 0)).float().mean()) == pytest.approx(0.25**2, abs=0.005)
     assert torch.equal(dropout(x[2:], keys[2:], 0.25), dropped[2:])
+
+
+def test_the_logits_that_tell_a_plain_llama_are_those_of_transformers():
+    ours, tokens = miniature(architecture())
+    theirs = LlamaForCausalLM(their_config(ours.architecture))
+    theirs.load_state_dict({stored_name(name): weight for name, weight in ours.named_parameters()})
+    assert theirs(tokens).logits[0, -1].tolist() == pytest.approx(MINIATURE_LOGITS, abs=1e-5)
+    assert is_plain_llama(architecture())
+
+
+@pytest.mark.parametrize(
+    ("place", "edit"),
+    [
+        ("Llama.logits", lambda model, hidden: 30 * (model.lm_head(hidden) / 30).tanh()),
+        ("RMSNorm.forward", lambda norm, x: torch.nn.functional.layer_norm(x, x.shape[-1:], norm.weight)),
+        ("SwiGLU.forward", lambda mlp, x: mlp.down_proj(mlp.gate_proj(x).relu() * mlp.up_proj(x))),
+        ("rotate", lambda x, rope: x),
+        (
+            "attend_causally",
+            lambda q, k, v: attend_causally(q, k * (torch.arange(k.size(2)) > 7)[:, None], v),
+        ),
+    ],
+)
+def test_an_edit_to_the_model_is_noticed(place, edit, monkeypatch):
+    monkeypatch.setattr(f"llama_small.model.llama.{place}", edit)
+    assert not is_plain_llama(architecture())

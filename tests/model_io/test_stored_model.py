@@ -18,8 +18,11 @@ from transformers import (
 )
 
 from llama_small.api import load, train
+from llama_small.config.generation_settings import GenerationSettings
+from llama_small.config.settings import Settings
 from llama_small.errors import UserError
 from llama_small.locations import is_hub_name
+from llama_small.training.request import Request
 from tests.support import curve, logits_of, make_documents, run
 
 LLAMA_3 = {
@@ -84,7 +87,7 @@ def test_new_and_old_spellings_give_transformers_logits(foreign, type_key):
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ({"head_dim": 16}, "head_dim"),
+        ({"head_dim": 16}, "k_proj.weight of shape"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
         ({"sliding_window": 64}, "sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -165,11 +168,12 @@ def test_going_on_from_a_foreign_model_starts_at_its_loss_and_keeps_its_form(for
     }
     result = train(**values)
     first, last = curve(result.folder, "val_loss")
-    assert (
-        last
-        < first
-        == pytest.approx(load(foreign, precision="fp32").evaluate("val.txt", seq_len=32).loss, abs=0.3)
-    )
+    expected = AutoModelForCausalLM.from_pretrained(foreign, dtype=torch.float32)
+    data = Request.of(Settings.of(**values)).open_data()
+    (batch,) = data.validation_sets[0].batches(32, 1 << 20)
+    inputs, targets = (torch.from_numpy(part) for part in batch[:2])
+    loss = torch.nn.functional.cross_entropy(expected(inputs).logits.flatten(0, 1), targets.flatten())
+    assert last < first == pytest.approx(loss.item(), abs=1e-4)
     assert_close(logits_of(result.folder, IDS), their_logits(result.folder / "best"), atol=1e-3, rtol=0)
     assert json.loads((result.folder / "best/config.json").read_text())["max_position_embeddings"] == 256
     assert train(result.folder / "config.json").folder == result.folder
@@ -191,3 +195,18 @@ def test_a_tokenizer_json_trains_a_model_that_transformers_tokenizes_alike(forei
     assert (
         load(folder).generator.encode(text) == AutoTokenizer.from_pretrained(folder / "best")(text).input_ids
     )
+
+
+def test_heads_of_their_own_size_and_generation_defaults_in_the_config_open(foreign, small):
+    config = LlamaConfig.from_pretrained(foreign, head_dim=12)
+    for shard in foreign.glob("model*"):
+        shard.unlink()
+    LlamaForCausalLM(config).save_pretrained(foreign)
+    configure(foreign, max_length=256, temperature=0.6)
+    assert_close(logits_of(foreign, IDS), their_logits(foreign), atol=1e-3, rtol=0)
+    theirs = AutoModelForCausalLM.from_pretrained(foreign)
+    ours = load(foreign, precision="fp32")
+    prompt = ours.generator.encode("The")
+    expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :]
+    updates = ours.generator.stream(["The"], GenerationSettings(max_new_tokens=8, temperature=0))
+    assert [update.token for update in updates] == expected.tolist()

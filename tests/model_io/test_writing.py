@@ -11,6 +11,7 @@ from llama_small.config.settings import Settings
 from llama_small.data.text.corpus import open_corpus
 from llama_small.errors import UserError
 from llama_small.generation.batching import generate
+from llama_small.generation.decoder import Predictor
 from tests.support import events, load_model, make_documents, run
 
 
@@ -32,7 +33,9 @@ def test_transformers_opens_trained_weights_and_gives_our_ids_logits_and_text(sm
         assert (ours.logits(ours(ids[:, :48])) - theirs(ids[:, :48]).logits).abs().max() < 1e-4
     greedy = GenerationSettings(temperature=0, max_new_tokens=40)
     expected = theirs.generate(ids[:, :8], max_new_tokens=40, do_sample=False)[0, 8:].tolist()
-    assert [update.piece for update in generate(ours, tokenizer, [ids[0, :8].tolist()], greedy)] == expected
+    assert [
+        update.token for update in generate(Predictor(ours), tokenizer, [ids[0, :8].tolist()], greedy)
+    ] == expected
 
 
 def test_rescoring_best_with_transformers_gives_its_recorded_scores(small):

@@ -67,4 +67,5 @@ def test_a_worker_whose_torchrun_was_killed_saves_and_ends(values):
         psutil.wait_procs([worker], timeout=0.1)
     else:
         worker.kill()
+        pytest.fail("the worker went on")
     assert Path(f"spread/checkpoints/step-{events('spread', 'loss')[-1]['step']}").is_dir()

@@ -32,6 +32,13 @@ EXPERIMENTS = {
     "fast": {"recipe": "fast"},
     "tied": {"recipe": "fast", "tie_embeddings": True, "dropout": 0.1, "recompute": True, "val_bytes": 30},
 }
+IDEAS = ROOT / "experiments/ideas.py"
+OWN_CODE = {
+    "variant": f"{IDEAS}:qk_norm",
+    "optimizer": "torch.optim:AdamW",
+    "scheduler": f"{IDEAS}:one_minus_sqrt",
+    "loss": f"{IDEAS}:z_loss",
+}
 COMPILED = {"compile": True, "recompute": True}
 TUNES = {
     "full": {"log_every": 1, "lr": 1e-3, "dropout": 0.1, "batch_size": 5, "micro_batch_size": 2},
@@ -92,10 +99,14 @@ def results(base, tuning, folder):
         run(base | values, out=str(folder / f"one-{name}"))
     for name, values in TUNES.items():
         run(tuning | values, out=str(folder / f"one-{name}"))
+    run(base | OWN_CODE, out=str(folder / "one-own"))
+    run(base, loss=OWN_CODE["loss"], out=str(folder / "one-own-loss"))
     moving = base | {"out": str(folder / "moved")}
     two = {name: job for layout, execution in ON_TWO.items() for name, job in jobs(layout, execution).items()}
     two |= {
         **{f"{layout}-{name}": {"values": tuning | TUNES[name] | ON_TWO[layout]} for layout, name in TUNED},
+        "data-own": {"values": base | OWN_CODE},
+        "tensor-own-loss": {"values": base | ON_TWO["tensor"] | {"loss": OWN_CODE["loss"]}},
         "layers": {"do": "fairscale_layers"},
         "moved": {"values": moving | ON_TWO["tensor"], "stop_after": 6},
         **{
@@ -161,3 +172,10 @@ def test_a_fine_tune_gives_one_processs_losses_and_model(results, layout, tune):
     for name in ("loss", "grad_norm", "val_loss"):
         assert curve(ours, name) == pytest.approx(curve(alone, name), abs=1e-3)
     assert_close(load_model(ours)[0].state_dict(), load_model(alone)[0].state_dict(), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("layout", "name"), [("data", "own"), ("tensor", "own-loss")])
+def test_own_code_gives_one_processs_losses(results, layout, name):
+    for curve_name in ("loss", "val_loss"):
+        alone = curve(results / f"one-{name}", curve_name)
+        assert curve(results / f"{layout}-{name}", curve_name) == pytest.approx(alone, abs=1e-4)

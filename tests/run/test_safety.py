@@ -10,6 +10,7 @@ from pathlib import Path
 
 import filelock
 import pytest
+import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -21,28 +22,26 @@ from llama_small.run import recorder as run_module
 from llama_small.run.start import train
 from llama_small.training.signals import StoppedError
 from llama_small.training.step import Trainer
-from tests.support import TRAIN, curve, events, final_bytes, flags, load_model, run, wait_for_step
+from tests.support import (
+    TRAIN,
+    curve,
+    during_step,
+    events,
+    final_bytes,
+    flags,
+    load_model,
+    run,
+    wait_for_step,
+)
 
 
-def during_step(monkeypatch, step, action):
-    """Do `action` once, before the second micro-batch after `step` whole steps."""
-    original, passes = Trainer._dropout_keys, []
-
-    def hooked(trainer, rows):
-        if trainer.step == step:
-            passes.append(rows)
-            if len(passes) == 1:
-                action(trainer)
-        return original(trainer, rows)
-
-    monkeypatch.setattr(Trainer, "_dropout_keys", hooked)
-
-
-def stop_after(monkeypatch, step, values, number=signal.SIGTERM):
-    with monkeypatch.context() as patch:
-        during_step(patch, step, lambda trainer: signal.raise_signal(number))
-        with pytest.raises(StoppedError, match=f"after step {step}") as stop:
-            run(values)
+def stop_after(step, values, number=signal.SIGTERM):
+    """The signal comes between two micro-batches."""
+    with (
+        during_step(step, lambda trainer: signal.raise_signal(number)),
+        pytest.raises(StoppedError, match=f"after step {step}") as stop,
+    ):
+        run(values)
     assert stop.value.exit_code == 128 + number
 
 
@@ -64,7 +63,12 @@ def values(small):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"recipe": "llama"}, {"dropout": 0.1, "precision": "bf16"}, {"tie_embeddings": True}]
+    "changes",
+    [
+        {"recipe": "llama"},
+        {"dropout": 0.1, "precision": "bf16", "dim": 8, "layers": 1, "heads": 1},
+        {"tie_embeddings": True},
+    ],
 )
 def test_a_run_stopped_twice_across_epochs_ends_with_the_bytes_of_an_unbroken_one(
     values, changes, monkeypatch
@@ -72,9 +76,9 @@ def test_a_run_stopped_twice_across_epochs_ends_with_the_bytes_of_an_unbroken_on
     values |= changes | {"max_documents": 5, "max_steps": None, "epochs": 4}
     unbroken = run(values, out="unbroken")
     assert unbroken.summary["steps"] > 12
-    stop_after(monkeypatch, 3, values, signal.SIGINT)
+    stop_after(3, values, signal.SIGINT)
     assert checkpoints("broken") == [3]
-    stop_after(monkeypatch, 9, values)
+    stop_after(9, values)
     run(values)
     assert final_bytes("broken") == final_bytes("unbroken")
     for name in ("loss", "val_loss"):
@@ -148,7 +152,7 @@ def test_a_full_disk_at_any_write_loses_nothing(values, failing_write, monkeypat
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "state.json"])
 def test_a_damaged_newest_checkpoint_is_set_aside_for_the_one_before(values, name, monkeypatch, capsys):
-    stop_after(monkeypatch, 7, values | {"save_every": 5})
+    stop_after(7, values | {"save_every": 5})
     damaged = Path("broken/checkpoints/step-7", name)
     damaged.write_bytes(damaged.read_bytes()[:-3] + b"\1\2\3")
     assert final_bytes(run(values).folder) == final_bytes(run(values, out="unbroken").folder)
@@ -158,9 +162,8 @@ def test_a_damaged_newest_checkpoint_is_set_aside_for_the_one_before(values, nam
 
 def test_the_best_model_and_the_latest_checkpoint_survive_rotation_and_a_resume(values, monkeypatch):
     values |= {"keep": 1, "save_every": 2, "eval_every": 2}
-    with monkeypatch.context() as patch:
-        during_step(patch, 6, lambda trainer: trainer.weights["norm.weight"].neg_())
-        stop_after(patch, 9, values)
+    with during_step(6, lambda trainer: trainer.weights["norm.weight"].neg_()):
+        stop_after(9, values)
     summary = run(values).summary
     assert checkpoints("broken") == [12]
     assert summary["best_step"] == 6
@@ -180,15 +183,15 @@ def test_a_closed_terminal_does_not_end_a_run(values, monkeypatch):
 
 
 def test_checkpoints_come_by_the_clock_too(values, monkeypatch):
-    during_step(
-        monkeypatch, 9, lambda trainer: monkeypatch.setattr(run_module, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    )
-    assert checkpoints(run(values, keep=99).folder) == [10, 11, 12]
+    with during_step(9, lambda trainer: monkeypatch.setattr(run_module, "SECONDS_BETWEEN_CHECKPOINTS", 0)):
+        assert checkpoints(run(values, keep=99).folder) == [10, 11, 12]
 
 
 def test_a_diverged_run_says_so_and_saves_nothing_after(values, monkeypatch):
-    during_step(monkeypatch, 5, lambda trainer: trainer.gradients()["norm.weight"].fill_(float("nan")))
-    with pytest.raises(DivergedError, match="step 6 is not finite"):
+    with (
+        during_step(5, lambda trainer: trainer.gradients()["norm.weight"].fill_(float("nan"))),
+        pytest.raises(DivergedError, match="step 6 is not finite"),
+    ):
         run(values, save_every=1)
     assert checkpoints("broken") == [4, 5]
     assert not Path("broken/final").exists()
@@ -269,9 +272,45 @@ def test_a_file_system_that_cannot_sync_still_gets_its_run(values, monkeypatch):
 
 
 def test_a_newer_format_is_refused_and_left_alone(values, monkeypatch):
-    stop_after(monkeypatch, 3, values)
+    stop_after(3, values)
     state = Path("broken/checkpoints/step-3/state.json")
     state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="newer llama_small"):
         run(values)
     assert state.exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [(lambda: {}["bug"], KeyError), (lambda: torch.empty(1 << 50), UserError)],
+    ids=["a bug", "no memory"],
+)
+def test_any_error_saves_the_last_whole_step(values, fault, raised):
+    with during_step(7, lambda trainer: fault()), pytest.raises(raised):
+        run(values)
+    assert checkpoints("broken") == [7]
+    assert final_bytes(run(values).folder) == final_bytes(run(values, out="unbroken").folder)
+
+
+def test_an_error_inside_the_update_saves_no_half_of_a_step(values):
+    def break_last_optimizer(trainer):
+        trainer.optimizers[-1].step = None
+
+    with during_step(7, break_last_optimizer), pytest.raises(TypeError):
+        run(values, save_every=5)
+    assert checkpoints("broken") == [5]
+
+
+def test_a_run_whose_best_model_was_removed_ends_with_its_last(values):
+    run(values)
+    shutil.rmtree("broken/best")
+    Path("broken/summary.json").unlink()
+    summary = run(values).summary
+    assert (summary["best_step"], summary["best_val_loss"]) == (12, summary["final_val_loss"])
+
+
+def test_reporting_a_finished_run_writes_nothing(values):
+    run(values)
+    Path("broken/run.lock").unlink()
+    assert run(values).summary["steps"] == 12
+    assert not Path("broken/run.lock").exists()

@@ -11,7 +11,8 @@ from transformers import AutoConfig, LlamaForCausalLM
 from llama_small.config.model_config import CONFIG_NAMES
 from llama_small.config.schedules import SCHEDULERS
 from llama_small.data.batches import IGNORED
-from llama_small.model.llama import EMBEDDING, Llama
+from llama_small.model.building import model_with
+from llama_small.model.llama import EMBEDDING
 from llama_small.model_io.writing import stored_name
 from llama_small.parallel.shards import Shards
 from llama_small.recipes import optimizers
@@ -140,7 +141,7 @@ def test_fast_starts_near_the_entropy_of_the_pieces_and_is_not_dead(small, tied)
     trainer, batches, corpus = make_trainer(
         small | {"tie_embeddings": tied, "dim": 128, "batch_size": 64}, 64
     )
-    model, batch = Llama.from_weights(trainer.plan.architecture, trainer.weights), batches(0)
+    model, batch = model_with(trainer.plan.architecture, trainer.weights), batches(0)
     logits = model.logits(model(torch.from_numpy(batch.inputs))).flatten(0, 1)
     unigram = -np.log(corpus.vocabulary.frequencies[batch.targets]).mean()
     assert (

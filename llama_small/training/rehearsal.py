@@ -1,0 +1,64 @@
+"""Trying a researcher's own code on a few tokens, so that a mistake shows before any long work."""
+
+import math
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from llama_small.config.fields import flag_name
+from llama_small.config.plan import Plan
+from llama_small.errors import UserError
+from llama_small.model.building import Variant, fill, seeded, unset_shapes
+from llama_small.model.llama import Llama
+from llama_small.model.probes import is_causal, probe_tokens
+from llama_small.recipes.torch_optimizer import TorchOptimizer
+from llama_small.training.request import Request
+
+Function = Callable[..., Any]
+
+
+def rehearse(request: Request, plan: Plan) -> None:
+    rehearsals = {"variant": _variant, "optimizer": _optimizer, "scheduler": _scheduler, "loss": _loss}
+    for setting, code in request.own_code.items():
+        flag = f"{flag_name(setting)} {code.reference}"
+        try:
+            with seeded(0):
+                rehearsals[setting](code.function, plan)
+        except UserError as error:
+            raise UserError(f"{flag}: {error}") from None
+        except Exception as error:
+            raise UserError(f"{flag} failed:\n{traceback.format_exc().rstrip()}") from error
+
+
+def _variant(change: Function, plan: Plan) -> None:
+    model = Llama(plan.architecture)
+    fill(model, {name: 0.02 * torch.randn(shape) for name, shape in unset_shapes(model).items()})
+    Variant(change, plan.seed).apply(model)
+    model.logits(model(probe_tokens(model, most=8))).sum().backward()
+    if not is_causal(model):
+        raise UserError("with it, the model sees later tokens, and its loss would mean nothing.")
+
+
+def _optimizer(make: Function, plan: Plan) -> None:
+    weights = {"matrix": torch.ones(4, 6), "gain": torch.ones(6)}
+    optimizer = TorchOptimizer(weights, plan.lr, make)
+    gradients = {name: torch.randn_like(weight) for name, weight in weights.items()}
+    optimizer.step(gradients, step=0, lr_scale=1.0, failed=torch.zeros(()))
+    optimizer.restore(optimizer.saved())
+
+
+def _scheduler(shape: Function, plan: Plan) -> None:
+    for progress in np.linspace(0, 1, 200, endpoint=False).tolist():
+        if not 0 <= (share := float(shape(progress))) < math.inf:
+            raise UserError(f"it gives {share} at {progress:g}, which is no share of the learning rate.")
+
+
+def _loss(loss: Function, plan: Plan) -> None:
+    logits = torch.randn(3, plan.architecture.vocab_size, requires_grad=True)
+    losses = loss(logits, torch.arange(3))
+    if getattr(losses, "shape", None) != (3,):
+        raise UserError('it must give a loss for each token, as F.cross_entropy(..., reduction="none") does.')
+    losses.sum().backward()
