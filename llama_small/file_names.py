@@ -41,6 +41,8 @@ RESULTS_CSV = "results.csv"
 REPORT_PAGE = "report.html"
 HPARAMS = "hparams"
 
+# The token cache.
+MANIFEST = "manifest.json"
 CACHE_ENTRY = re.compile(r"(validation|tokenizer|tokens)-[0-9a-f]{24}")
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from llama_small.data.batches import IGNORED, Batch
 from llama_small.data.dataset import Dataset
 from llama_small.execution.hardware import Hardware
-from llama_small.execution.micro_batches import my_passes
+from llama_small.execution.micro_batches import my_micro_batches
 from llama_small.parallel.layout import Layout
 
 
@@ -104,7 +104,7 @@ def score_batches(
     try:
         for batch in batches:
             targets += int((batch.targets != IGNORED).sum())
-            for part in my_passes(batch, micro_batch_tokens, layout.data_rank, layout.data_size):
+            for part in my_micro_batches(batch, micro_batch_tokens, layout.data_rank, layout.data_size):
                 check()
                 sums += layout.world.sum(objective(part.on_device(hardware))).cpu()
     finally:

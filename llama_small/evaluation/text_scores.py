@@ -16,7 +16,7 @@ from llama_small.console import Progress, say
 from llama_small.data.batches import rows_in_order
 from llama_small.data.examples.selected import Selected, all_examples, fitting, with_template
 from llama_small.data.text.chunks import chunks, encode, spans
-from llama_small.data.text.corpus import BYTES_PER_TOKEN
+from llama_small.data.text.survey import BYTES_PER_TOKEN
 from llama_small.errors import UserError
 from llama_small.evaluation.likelihood import Likelihood, Sums, score_batches
 from llama_small.execution.hardware import choose_device, prepare_hardware
@@ -109,7 +109,7 @@ def _token_blocks(source: Source, tokenizer: Tokenizer, text_bytes: list[int]) -
     with closing(Progress("Scoring", source.size, unit="B")) as progress:
         reads: list[int] = []
         reader = Reader(source.files, settings, settings.max_documents, on_read=reads.append)
-        for chunk in chunks([spans(reader, tokenizer)], reader.tally, settings.chunk_size):
+        for chunk in chunks([spans(reader.in_bulk(), tokenizer)], reader.tally, settings.chunk_size):
             text_bytes.append(sum(len(span.text.encode()) for span in chunk.spans))
             ids = encode(chunk.spans, tokenizer)
             read = sum(reads)

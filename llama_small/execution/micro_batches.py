@@ -48,7 +48,7 @@ class Slice(NamedTuple):
         return MicroBatch(hardware.to_device(self.inputs), hardware.to_device(self.targets), packing)
 
 
-def my_passes(batch: Batch, micro_batch_tokens: int, rank: int, ranks: int) -> list[Slice]:
+def my_micro_batches(batch: Batch, micro_batch_tokens: int, rank: int, ranks: int) -> list[Slice]:
     if batch.lengths is None:
         size = max(1, micro_batch_tokens // batch.inputs.shape[1])
         count = ranks * math.ceil(len(batch.inputs) / (size * ranks))

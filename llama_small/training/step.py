@@ -15,7 +15,7 @@ from llama_small.errors import UserError
 from llama_small.evaluation.likelihood import Validation, validate
 from llama_small.execution.cuda_graphs import Replayed, is_worth_replaying
 from llama_small.execution.hardware import Hardware
-from llama_small.execution.micro_batches import MicroBatch, my_passes
+from llama_small.execution.micro_batches import MicroBatch, my_micro_batches
 from llama_small.execution.objective import Objective
 from llama_small.model.building import weights_of
 from llama_small.parallel.layout import Layout
@@ -109,7 +109,7 @@ class Trainer:
         scale = torch.full((), layout.data_size / scored, device=self.hardware.device)
 
         total = torch.zeros_like(scale)
-        slices = my_passes(batch, self._micro_batch_tokens, layout.data_rank, layout.data_size)
+        slices = my_micro_batches(batch, self._micro_batch_tokens, layout.data_rank, layout.data_size)
         for part in slices:
             check()
             keys = self._dropout_keys(part.places)

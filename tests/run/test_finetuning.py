@@ -164,7 +164,7 @@ def test_the_next_command_and_a_saved_config_work(command, tuning):
         ({"data": None}, "needs --data"),
         ({"lora_rank": 4}, "without --lora"),
         ({"prompt_field": "q"}, "go together"),
-        ({"add_tokens": ["</s>"]}, "already one of the model's special pieces"),
+        ({"add_tokens": ["</s>"]}, "already one of the model's special"),
         ({"text_field": "output", "loss_on_prompt": True}, "are for examples"),
         ({"template": "none.json"}, "no file at"),
         ({"lora": True, "tensor_parallel": 2}, "can't be combined"),

@@ -15,7 +15,7 @@ from llama_small.config.settings import Settings
 from llama_small.data.batches import IGNORED, Batch
 from llama_small.data.examples.selected import as_batch
 from llama_small.errors import UserError
-from llama_small.execution.micro_batches import my_passes
+from llama_small.execution.micro_batches import my_micro_batches
 from llama_small.model_io.stored_model import StoredModel
 from llama_small.training.experiment import open_data
 from tests.support import make_documents, make_examples, make_trainer, run, write_records
@@ -195,7 +195,7 @@ def test_an_epoch_has_each_example_once_and_none_that_is_held_out(tuning):
 def test_packed_passes_hold_each_token_once_and_are_as_many_on_each_rank(lengths, pass_tokens, ranks):
     ids = np.arange(len(lengths) * 90).reshape(-1, 90)
     batch = Batch(ids, np.where(np.arange(90) < np.c_[lengths], ids, IGNORED), np.array(lengths))
-    by_rank = [my_passes(batch, pass_tokens, rank, ranks) for rank in range(ranks)]
+    by_rank = [my_micro_batches(batch, pass_tokens, rank, ranks) for rank in range(ranks)]
     passes = [part for mine in by_rank for part in mine]
     assert len(set(map(len, by_rank))) == 1
     assert sorted(np.concatenate([p.inputs[p.targets >= 0] for p in passes])) == sorted(
