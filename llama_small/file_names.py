@@ -27,6 +27,8 @@ DIVERGENCE_FILE = "diverged.json"
 BEST = "best"
 FINAL = "final"
 CHECKPOINTS = "checkpoints"
+SNAPSHOTS = "snapshots"
+DECAY_START = "before-decay"
 TENSORBOARD = "tensorboard"
 OWN_CODE = "source"
 DEFAULT_RUNS = "runs"
@@ -56,7 +58,25 @@ def checkpoint_folder(run_folder: Path, step: int) -> Path:
     return run_folder / CHECKPOINTS / f"step-{step}"
 
 
+def snapshot_folder(run_folder: Path, step: int) -> Path:
+    return run_folder / SNAPSHOTS / f"step-{step}"
+
+
 def checkpoints_of(run_folder: Path) -> list[Path]:
     """The newest first."""
-    found = [path for path in run_folder.glob(f"{CHECKPOINTS}/step-*") if path.name[5:].isdecimal()]
-    return sorted(found, key=lambda path: -int(path.name[5:]))
+    return _by_step(run_folder / CHECKPOINTS)[::-1]
+
+
+def snapshots_of(run_folder: Path) -> list[Path]:
+    """The oldest first."""
+    return _by_step(run_folder / SNAPSHOTS)
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def _by_step(parent: Path) -> list[Path]:
+    return sorted(
+        (path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), key=step_of
+    )

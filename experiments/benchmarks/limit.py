@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from llama_small.config.settings import ExecutionSettings
+from llama_small.config.execution_settings import ExecutionSettings
 from llama_small.execution.hardware import choose_device, measure_flops, prepare_hardware
 
 hardware = prepare_hardware(ExecutionSettings(), torch.device(choose_device("auto")))

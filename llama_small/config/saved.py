@@ -5,16 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from llama_small import storage
+from llama_small.config.execution_settings import ExecutionSettings
 from llama_small.config.fields import as_arguments
 from llama_small.config.own_code import OWN_CODE_SETTINGS, is_own_code, reference_from_anywhere
 from llama_small.config.plan import Plan
-from llama_small.config.settings import (
-    LENGTH_SETTINGS,
-    ExecutionSettings,
-    RunSettings,
-    Settings,
-    default_values,
-)
+from llama_small.config.settings import LENGTH_SETTINGS, RunSettings, Settings, default_values
 from llama_small.errors import UserError
 from llama_small.file_names import CONFIG_FILE
 from llama_small.locations import from_anywhere, is_hub_name

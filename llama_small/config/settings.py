@@ -10,6 +10,7 @@ from typing import Any, Self
 from llama_small.config import fields as parse
 from llama_small.config.architecture import PRESETS, Architecture
 from llama_small.config.data_settings import DataSettings
+from llama_small.config.execution_settings import ExecutionSettings
 from llama_small.config.fields import Checked, OneOf, flag_name, setting
 from llama_small.config.own_code import OneOfOrOwn
 from llama_small.config.schedules import SCHEDULERS
@@ -74,19 +75,6 @@ class OptimizationSettings(Checked):
     )
     batch_size: int | None = setting(None, parse.count, "sequences in a step, over all processes")
     seed: int = setting(0, parse.whole, "seed of the first weights, data order and random draws")
-
-
-@dataclass(frozen=True)
-class ExecutionSettings(Checked):
-    """Speed, memory and rounding; never the experiment."""
-
-    micro_batch_size: int | None = setting(None, parse.count, "most sequences at once (default: what fits)")
-    device: str = setting("auto", OneOf(("auto", "cpu", "cuda", "mps")), "auto is CUDA, else the CPU")
-    precision: str = setting("auto", OneOf(("auto", "fp32", "bf16")), "auto is bf16 where it is native")
-    compile: bool = setting(True, parse.switch, "use torch.compile where a compiler exists")
-    recompute: bool = setting(False, parse.switch, "recompute activations to save memory")
-    tensor_parallel: int = setting(1, parse.count, "processes that share each layer")
-    fsdp: bool = setting(False, parse.switch, "shard weights and optimizer over the processes")
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,10 @@ from typing import Any
 
 from llama_small import __version__, storage
 from llama_small.config.data_settings import DataSettings
+from llama_small.config.execution_settings import ExecutionSettings
 from llama_small.config.identity import PLAN_SETTINGS, Config
 from llama_small.config.saved import PATH_SETTINGS, read_run_config, requested_settings
-from llama_small.config.settings import (
-    LENGTH_SETTINGS,
-    ExecutionSettings,
-    RunSettings,
-    Settings,
-    default_values,
-    names_in,
-)
+from llama_small.config.settings import LENGTH_SETTINGS, RunSettings, Settings, default_values, names_in
 from llama_small.config.source_hashes import SOURCE_HASHES
 from llama_small.config.tuning_settings import TuningSettings
 from llama_small.console import say
