@@ -126,18 +126,22 @@ def _held_out_sources(
     for files in data_sets.values():
         splits = {found.split for found in files}
         best = next((split for split in wanted if split in splits), "")
+        if not best and "train" in splits:
+            names = some([found.file.name for found in _of_splits(files, "train")])
+            raise UserError(
+                f"{names} is a train split, with no test or validation split beside it. To score or "
+                "validate on it all the same, name one file alone, or pass --no-splits."
+            )
         for found in files:
             if found.split == best:
                 chosen[found.location].append(found)
             elif splits == {best, ""} and best and not found.folder:
                 raise UserError(
-                    f"{found.file.name} is named beside a {best} split, so it may be training text. Name only "
-                    "the split, or pass --no-splits to read both."
+                    f"{found.file.name} is named beside a {best} split, so it may be training text. Name "
+                    "only the split, or pass --no-splits to read both."
                 )
             else:
                 left_out[f"{found.split or 'train'} split"].append(found.file)
-        if not best and "train" in splits:
-            raise _nothing_left(paths, "score or validate on", left_out)
     if not chosen:
         raise _nothing_left(paths, "score or validate on", left_out)
     taken: set[object] = set()

@@ -211,7 +211,7 @@ def test_a_file_that_is_named_beside_a_test_split_is_not_dropped_from_a_score():
 @pytest.mark.parametrize("name", ["train.jsonl", "train/a.jsonl", "c4-train.00000.json"])
 def test_training_text_is_scored_only_when_it_is_named(name):
     tree(name, "README.md")
-    with pytest.raises(UserError, match=r"no file left to score.*train split"):
+    with pytest.raises(UserError, match=r"is a train split.*--no-splits"):
         scored("d")
     assert scored(f"d/{name}") == scored("d", splits=False) == [[name]]
 
