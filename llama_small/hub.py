@@ -11,6 +11,10 @@ from llama_small.file_names import (
     BEST,
     CONFIG_FILE,
     FINAL,
+    GENERATION_CONFIG,
+    SENTENCE_PIECE_FILE,
+    TOKENIZER_CONFIG,
+    TOKENIZER_JSON,
     WEIGHTS_FILE,
     WEIGHTS_INDEX,
     checkpoints_of,
@@ -18,13 +22,13 @@ from llama_small.file_names import (
 from llama_small.locations import is_hub_name
 
 TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
+    TOKENIZER_CONFIG,
+    TOKENIZER_JSON,
+    SENTENCE_PIECE_FILE,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "generation_config.json",
+    GENERATION_CONFIG,
 )
 WHAT_TO_GIVE = "Give a run folder that has saved one, a model folder, or a Hub name (owner/model)."
 
@@ -72,7 +76,7 @@ def _candidates(path: Path) -> list[Path]:
 
 
 def _download_model(name: str) -> Path:
-    folder = _download(name, ["config.json"])
+    folder = _download(name, [CONFIG_FILE])
     if not (folder / CONFIG_FILE).is_file():
         raise UserError(f"{name} has no config.json, so it is not a model in transformers' format.")
     architecture_of(storage.read_json(folder / CONFIG_FILE), name)  # Refuse it before fetching gigabytes.
@@ -89,7 +93,7 @@ def _cached(name: str, is_whole: Callable[[Path], bool]) -> Path | None:
     from huggingface_hub import try_to_load_from_cache  # Slow to import.
 
     repository, _, revision = name.partition("@")
-    found = try_to_load_from_cache(repository, "tokenizer_config.json", revision=revision or None)
+    found = try_to_load_from_cache(repository, TOKENIZER_CONFIG, revision=revision or None)
     return Path(found).parent if isinstance(found, str) and is_whole(Path(found).parent) else None
 
 
@@ -128,7 +132,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.json").is_file() or (folder / "tokenizer.model").is_file()
+    return (folder / TOKENIZER_JSON).is_file() or (folder / SENTENCE_PIECE_FILE).is_file()
 
 
 def _no_safetensors(name: str) -> UserError:

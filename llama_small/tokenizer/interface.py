@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from llama_small.file_names import GENERATION_CONFIG, TOKENIZER_CONFIG
 from llama_small.tokenizer.coverage import Coverage, encode_or_refuse
 
 SPACE = "\u2581"  # how a token spells a space
@@ -100,12 +101,12 @@ class Tokenizer(ABC):
             "model_max_length": context,
             **config,
         }
-        files = files | {"tokenizer_config.json": json.dumps(config, indent=2).encode()}
+        files = files | {TOKENIZER_CONFIG: json.dumps(config, indent=2).encode()}
         if generation := self.generation_config:
             # transformers then looks nowhere else for the stops.
             if set(listed(generation.get("eos_token_id"))) != self.stop_ids:
                 generation = generation | {"eos_token_id": sorted(self.stop_ids)}
-            files["generation_config.json"] = json.dumps(generation, indent=2).encode()
+            files[GENERATION_CONFIG] = json.dumps(generation, indent=2).encode()
         return files
 
     def last_boundary(self, text: str) -> int | None:

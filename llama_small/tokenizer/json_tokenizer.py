@@ -13,6 +13,7 @@ import numpy as np
 import tokenizers
 
 from llama_small.errors import UserError
+from llama_small.file_names import SENTENCE_PIECE_FILE, TOKENIZER_JSON
 from llama_small.tokenizer.coverage import Coverage, JsonCoverage, encode_or_refuse
 from llama_small.tokenizer.interface import SPACE, Joined, Tokenizer
 from llama_small.tokenizer.lookup import lookup_for
@@ -119,10 +120,10 @@ class JsonTokenizer(Tokenizer):
         return list(encoding.ids[: encoding.special_tokens_mask.index(0)])
 
     def _files(self) -> tuple[dict[str, bytes], dict[str, Any]]:
-        files = {"tokenizer.json": self.definition.encode()}
+        files = {TOKENIZER_JSON: self.definition.encode()}
         config: dict[str, Any] = dict(self.roles)
         if self.sentence_piece:
-            files["tokenizer.model"] = self.sentence_piece
+            files[SENTENCE_PIECE_FILE] = self.sentence_piece
             # llama.cpp's converter reads tokenizer.model, and looks here for the tokens that it lacks.
             added = sorted(self._plain.get_added_tokens_decoder().items())
             config["added_tokens_decoder"] = {

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llama_small.errors import UserError
+from llama_small.file_names import SENTENCE_PIECE_FILE, TOKENIZER_JSON
 from llama_small.tokenizer.interface import Tokenizer
 from llama_small.tokenizer.json_tokenizer import JsonTokenizer
 from llama_small.tokenizer.sentence_piece import SentencePiece
@@ -17,9 +18,9 @@ def load_tokenizer(path: Path) -> Tokenizer:
     sidecars = Sidecars(path if path.is_dir() else path.parent)
     if path.is_dir():
         # Only a tokenizer.json made from our SentencePiece model splits special tokens, to agree with it.
-        is_derived = sidecars.config.get("split_special_tokens") and (path / "tokenizer.model").is_file()
-        has_json = (path / "tokenizer.json").is_file() and not is_derived
-        path = path / ("tokenizer.json" if has_json else "tokenizer.model")
+        is_derived = sidecars.config.get("split_special_tokens") and (path / SENTENCE_PIECE_FILE).is_file()
+        has_json = (path / TOKENIZER_JSON).is_file() and not is_derived
+        path = path / (TOKENIZER_JSON if has_json else SENTENCE_PIECE_FILE)
     if not path.is_file():
         raise UserError(f"no tokenizer at {path}.")
     if not 0 < path.stat().st_size <= LARGEST_BYTES:

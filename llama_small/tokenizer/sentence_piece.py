@@ -8,6 +8,7 @@ from typing import Any, Self
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
+from llama_small.file_names import SENTENCE_PIECE_FILE, TOKENIZER_JSON
 from llama_small.process import usable_cores
 from llama_small.tokenizer.conversion import definition_of
 from llama_small.tokenizer.coverage import Coverage, SentencePieceCoverage
@@ -74,5 +75,5 @@ class SentencePiece(Tokenizer):
         return ModelProto.FromString(self.model)
 
     def _files(self) -> tuple[dict[str, bytes], dict[str, Any]]:
-        files = {"tokenizer.model": self.model, "tokenizer.json": self.definition.encode()}
+        files = {SENTENCE_PIECE_FILE: self.model, TOKENIZER_JSON: self.definition.encode()}
         return files, {**self.roles, "add_bos_token": True, "split_special_tokens": True}

@@ -5,7 +5,11 @@ from typing import Any
 
 from llama_small import storage
 from llama_small.errors import UserError
-from llama_small.file_names import CONFIG_FILE
+from llama_small.file_names import (
+    CONFIG_FILE,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+)
 from llama_small.tokenizer.interface import SPACE, listed
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
@@ -21,10 +25,10 @@ MATCHING_OPTIONS = ("single_word", "lstrip", "rstrip")
 
 class Sidecars:
     def __init__(self, folder: Path) -> None:
-        config = _optional(folder / "tokenizer_config.json")
+        config = _optional(folder / TOKENIZER_CONFIG)
         older = _optional(folder / "special_tokens_map.json")
         self.config = older | config if "added_tokens_decoder" in config else config | older
-        self.generation_config = _optional(folder / "generation_config.json")
+        self.generation_config = _optional(folder / GENERATION_CONFIG)
         stops = self.generation_config.get("eos_token_id")
         if stops is None:
             stops = _optional(folder / CONFIG_FILE).get("eos_token_id")
