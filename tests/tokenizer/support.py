@@ -9,6 +9,7 @@ import torch
 from hypothesis import strategies as st
 from sentencepiece import SentencePieceTrainer
 
+from llama_small.config.model_config import config_of
 from llama_small.model_io.stored_model import StoredModel
 from llama_small.model_io.writing import write_model
 from llama_small.tokenizer.alphabets import byte_tokenizer, character_tokenizer
@@ -55,7 +56,7 @@ def write_files(folder, files):
 
 def write_random_model(name, shaped_like, tokenizer):
     shape = dataclasses.replace(StoredModel(str(shaped_like)).architecture, vocab_size=tokenizer.vocab_size)
-    write_model(Path(name), shape, tokenizer, random_model(shape).state_dict(), {})
+    write_model(Path(name), config_of(shape, {}), tokenizer, random_model(shape).state_dict(), {})
     return name
 
 
