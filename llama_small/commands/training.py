@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from llama_small.commands.flags import Parser
-from llama_small.config.saved import settings_from_config
-from llama_small.config.settings import FIXED_BY_BASE, GROUPS, Settings
+from llama_small.config.saved import settings_from
+from llama_small.config.settings import FIXED_BY_BASE, GROUPS
 from llama_small.config.tuning_settings import TuningSettings
 from llama_small.console import speaks
 from llama_small.errors import UserError
@@ -21,6 +21,7 @@ def add_training_settings(parser: Parser, tunes: bool, axes: Collection[str] = (
 def training_parser(description: str | None, tunes: bool) -> Parser:
     parser = Parser("finetune" if tunes else "train", description)
     parser.add_argument("--config", metavar="FILE", help="take the settings from a run's config.json")
+    parser.add_switch("--dry-run", "print the plan with its time and memory, and train nothing")
     parser.add_json()
     add_training_settings(parser, tunes)
     return parser
@@ -28,19 +29,21 @@ def training_parser(description: str | None, tunes: bool) -> Parser:
 
 def run_training(arguments: Sequence[str], description: str | None, tunes: bool) -> None:
     flags = training_parser(description, tunes).given(arguments)
-    as_json, config = flags.pop("json"), flags.pop("config", None)
-    if config:
-        settings = settings_from_config(Path(config), flags)
-    else:
-        settings = Settings.of(**({"model": None} if tunes else {}) | flags)
+    as_json = flags.pop("json")
+    is_dry_run = flags.pop("dry_run")
+    config = Path(flags.pop("config")) if "config" in flags else None
+    named_run = config or flags.get("extend")
+    if tunes and not named_run:
+        flags.setdefault("model", None)
+    settings = settings_from(config, flags)
     if bool(settings.tuning) != tunes:
-        raise UserError(f"{config} belongs to the other command: use {settings.entry_point}.")
+        raise UserError(f"{named_run} belongs to the other command: use {settings.entry_point}.")
     with importing():
-        from llama_small.run.start import train
+        from llama_small.run.start import dry_run, train
 
         if settings.execution.compile:
             import torch._inductor.compile_fx  # noqa: F401
 
-    result = train(settings)
+    result = dry_run(settings) if is_dry_run else train(settings)
     if speaks():
         print(json.dumps({"folder": str(result.folder), **result.summary}) if as_json else result.description)

@@ -13,6 +13,7 @@ from typing import Any, Self
 from llama_small.errors import UserError
 
 Parser = Callable[[Any], Any]
+POWERS_OF_TEN = {"K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
 
 
 def setting(default: Any, parse: Parser, help: str, *, many: bool = False) -> Any:
@@ -74,10 +75,17 @@ class Checked:
             object.__setattr__(self, field.name, parsed)
 
 
+def _as_float(value: Any) -> float:
+    """Also 10M and 1.5B, as we print them."""
+    if match := re.fullmatch(r"([\d.]+)([kKMBGT])", str(value)):
+        return float(f"{match[1]}e{POWERS_OF_TEN[match[2].upper()]}")
+    return float(value)
+
+
 def number(wanted: str, holds: Callable[[float], bool], kind: type = float) -> Parser:
     def parse(value: Any) -> Any:
         try:
-            parsed = float(value)
+            parsed = _as_float(value)
         except ValueError:
             parsed = math.nan
         if not (math.isfinite(parsed) and holds(parsed) and kind(parsed) == parsed):
@@ -89,7 +97,7 @@ def number(wanted: str, holds: Callable[[float], bool], kind: type = float) -> P
 
 count = number("a whole number from 1", lambda value: 1 <= value < 2**53, int)
 whole = number("a whole number from 0", lambda value: 0 <= value < 2**53, int)
-vocabulary = number("a whole number from 300 (256 pieces are bytes)", lambda value: 300 <= value < 2**24, int)
+vocabulary = number("a whole number from 300 (256 tokens are bytes)", lambda value: 300 <= value < 2**24, int)
 positive = number("a number above 0", lambda value: value > 0)
 non_negative = number("a number from 0", lambda value: value >= 0)
 share = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
@@ -128,6 +136,12 @@ def steps_or_epochs(value: Any) -> int | str:
     if match := re.fullmatch(r"([\d.]+) ?(?:ep|epochs?)", str(value)):
         return f"{positive(match[1])}epochs"
     return int(number("steps such as 500, or epochs such as 0.5ep", lambda value: value >= 1, int)(value))
+
+
+def steps_or_log(value: Any) -> int | str:
+    if value == "log":
+        return "log"
+    return int(number("steps such as 500, or log", lambda value: value >= 1, int)(value))
 
 
 def text(value: Any) -> str:

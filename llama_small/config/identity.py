@@ -25,6 +25,7 @@ CONTENT_NAMES = {
     "tokenizer": "the tokenizer",
     "validation": "the validation text",
     "base": "the model to start from",
+    "extended": "the run to extend",
 }
 
 

@@ -41,6 +41,7 @@ class Plan:
     loss: str
     seed: int
     variant: str = "none"
+    first_step: int = 0  # above 0 where it extends a run
     example_tokens: float | None = None  # the mean, where a sequence is an example
     lora: Lora | None = None
 
@@ -61,7 +62,7 @@ class Plan:
         values = dataclasses.asdict(self)
         shape = values.pop("architecture")
         values |= {name: shape[name] for name in SHAPE_SETTINGS}
-        del values["example_tokens"]
+        del values["example_tokens"], values["first_step"]
         if lora := values.pop("lora"):
             values |= {f"lora_{name}": value for name, value in lora.items()}
             values |= {"lora": True, "lora_targets": list(lora["targets"])}

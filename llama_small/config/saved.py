@@ -6,19 +6,34 @@ from typing import Any
 
 from llama_small import storage
 from llama_small.config.execution_settings import ExecutionSettings
-from llama_small.config.fields import as_arguments
+from llama_small.config.fields import as_arguments, flag_name
 from llama_small.config.own_code import OWN_CODE_SETTINGS, is_own_code, reference_from_anywhere
 from llama_small.config.plan import Plan
-from llama_small.config.settings import LENGTH_SETTINGS, RunSettings, Settings, default_values
+from llama_small.config.settings import (
+    LENGTH_SETTINGS,
+    LengthSettings,
+    OptimizationSettings,
+    RunSettings,
+    Settings,
+    default_values,
+    names_in,
+)
 from llama_small.errors import UserError
-from llama_small.file_names import CONFIG_FILE
+from llama_small.file_names import CONFIG_FILE, is_run_folder
 from llama_small.locations import from_anywhere, is_hub_name
 
 # Where a run took place is no part of repeating it, and a shared config must not upload a run anywhere.
 PLACE = ("out", "wandb", "device", "tensor_parallel", "fsdp")
+# The place in the data is counted in batches, and the optimizer's state is that of one optimizer.
+KEPT_BY_EXTENSION = ("batch_size", "seed", "optimizer")
+FREE_IN_EXTENSION = (
+    *(name for name in names_in(OptimizationSettings) if name not in (*KEPT_BY_EXTENSION, "recipe")),
+    *names_in(LengthSettings, ExecutionSettings, RunSettings),
+    *("dropout", "cache_dir", "chunk_size"),
+)
 DATA_PATHS = ("data", "val_data", "held_out")
 MODEL_NAMES = ("tokenizer", "init_from", "model")  # paths, or names on the Hub
-PATH_SETTINGS = (*DATA_PATHS, *MODEL_NAMES, *OWN_CODE_SETTINGS, "template")
+PATH_SETTINGS = (*DATA_PATHS, *MODEL_NAMES, *OWN_CODE_SETTINGS, "template", "extend")
 
 
 def requested_settings(settings: Settings) -> dict[str, Any]:
@@ -30,9 +45,11 @@ def requested_settings(settings: Settings) -> dict[str, Any]:
         elif name in OWN_CODE_SETTINGS and is_own_code(value):
             requested[name] = reference_from_anywhere(value)
         elif value and (
-            name in ("cache_dir", "out", "template") or (name in MODEL_NAMES and _is_path(value))
+            name in ("cache_dir", "out", "template", "extend") or (name in MODEL_NAMES and _is_path(value))
         ):
             requested[name] = from_anywhere(value)
+        elif isinstance(value, tuple):  # As JSON has it.
+            requested[name] = list(value)
     return requested
 
 
@@ -66,6 +83,15 @@ def arguments_of(values: dict[str, Any]) -> list[str]:
     return as_arguments({name: value for name, value in values.items() if value != defaults.get(name)})
 
 
+def settings_from(config: Path | None, flags: dict[str, Any]) -> Settings:
+    """What a command's flags ask for, on top of --config or of the run that --extend names."""
+    if config:
+        return settings_from_config(config, flags)
+    if flags.get("extend"):
+        return _settings_to_extend(Path(flags["extend"]).expanduser(), flags)
+    return Settings.of(**flags)
+
+
 def settings_from_config(path: Path, flags: dict[str, Any]) -> Settings:
     """The settings in a run's config.json, or in a JSON object of settings, changed by `flags`."""
     asked = Settings.of(**values_from_config(path, flags) | flags)
@@ -84,10 +110,28 @@ def values_from_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     values = _read_config(path)
     if "requested" in values:
         values = _anywhere(values["requested"])
+    if flags.keys() & LENGTH_SETTINGS:  # A new length starts over, unless --extend is given again.
+        values.pop("extend", None)
     for rivals in (LENGTH_SETTINGS, ("tokenizer", "vocab_size")):
         if flags.keys() & rivals:
             values |= dict.fromkeys(rivals)
     return values
+
+
+def _settings_to_extend(run: Path, flags: dict[str, Any]) -> Settings:
+    if not is_run_folder(run):
+        raise UserError(f"--extend: {run} is no run's folder.")
+    if not flags.keys() & LENGTH_SETTINGS:
+        raise UserError("--extend needs the new total length, such as --max-tokens 20M or --epochs 3.")
+    config = read_run_config(run)
+    kept = {name: config["settings"][name] for name in KEPT_BY_EXTENSION}
+    settings = Settings.of(**values_from_config(run, flags) | kept | flags)
+    # The first run's whole command may be typed again, with --extend and a new length.
+    asked = requested_settings(settings)
+    for name in flags.keys() - {*FREE_IN_EXTENSION}:
+        if asked[name] not in (config["requested"].get(name), config["settings"].get(name)):
+            raise UserError(f"--extend keeps the {flag_name(name)} of {run}: drop the flag.")
+    return settings
 
 
 def _read_config(path: Path) -> dict[str, Any]:

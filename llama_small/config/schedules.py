@@ -12,10 +12,12 @@ class Schedule:
     warmup_steps: int
     min_lr_ratio: float = 0.0
     decay_fraction: float = 0.2
+    first_step: int = 0  # `steps` and the warmup count from here
     own_shape: Callable[[float], float] | None = None  # a researcher's, of the progress
 
     def __call__(self, step: int) -> float:
         """The share of the peak learning rate for `step`, counted from 0. Ours give no step zero."""
+        step -= self.first_step
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
         if self.own_shape:

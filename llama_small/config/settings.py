@@ -42,7 +42,8 @@ class LengthSettings(Checked):
         None, parse.positive, "passes over the corpus (default: 1, or several on a small one)"
     )
     max_steps: int | None = setting(None, parse.count, "train for this many steps")
-    max_tokens: int | None = setting(None, parse.count, "train on this many tokens, such as 1e9")
+    max_tokens: int | None = setting(None, parse.count, "train on this many tokens, such as 1.5B")
+    extend: str | None = setting(None, parse.path, "go on from this finished run to a greater total length")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,6 +88,9 @@ class RunSettings(Checked):
         None, parse.steps_or_epochs, "steps or epochs between checkpoints, besides every 9 min"
     )
     log_every: int | str = setting(10, parse.steps_or_epochs, "steps or epochs between logged losses")
+    snapshots: int | str | None = setting(
+        None, parse.steps_or_log, "keep the weights every N steps, or with log at steps 0, 1, 2, 4..."
+    )
     wandb: str | None = setting(None, parse.text, "also log to this Weights & Biases project")
     keep: int = setting(2, parse.count, "checkpoints to keep")
 

@@ -26,11 +26,13 @@ from llama_small.file_names import (
     LOCK_FILE,
     MODEL_CARD,
     OWN_CODE,
+    SNAPSHOTS,
     SUMMARY_FILE,
     WEIGHTS_FILE,
     checkpoint_folder,
     checkpoints_of,
     is_run_folder,
+    snapshot_folder,
 )
 from llama_small.model_io.stored_model import read_record
 from llama_small.model_io.writing import write_model, write_weights
@@ -126,7 +128,7 @@ class RunFolder:
             versions = {name: version(name) for name in ("torch", "sentencepiece", "numpy")}
             place = {"execution": execution, "versions": {"llama_small": __version__, **versions}}
             storage.write_json(self.path / CONFIG_FILE, self._experiment.config | place)
-        for folder in (self.path, self.path / BEST, self.path / CHECKPOINTS):
+        for folder in (self.path, self.path / BEST, self.path / CHECKPOINTS, self.path / SNAPSHOTS):
             storage.remove_partial_writes(folder)
         (self.path / DIVERGENCE_FILE).unlink(missing_ok=True)
         if self._experiment.request.own_code and not (self.path / OWN_CODE).exists():
@@ -181,6 +183,13 @@ class RunFolder:
             complete_checkpoint(aside, optimizer_state, state)
         for old in checkpoints_of(self.path)[self._experiment.settings.run.keep :]:
             storage.remove(old)
+
+    def save_snapshot(self, trained: dict[str, Tensor], step: int) -> None:
+        folder = snapshot_folder(self.path, step)
+        if folder.exists():  # The step came before, in work that a kill undid.
+            storage.remove(folder)
+        with storage.atomically(folder) as aside:
+            self._write_model(aside, self._experiment.whole_model(trained), {"step": step})
 
     def finish(self, weights: dict[str, Tensor], summary: dict[str, Any]) -> None:
         if (self.path / FINAL).exists():  # Left by a kill just before the summary.

@@ -3,16 +3,13 @@
 import shlex
 import textwrap
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from llama_small.config.own_code import is_own_code, short_reference
-from llama_small.config.plan import Plan
 from llama_small.console import duration, printable, short
 from llama_small.data.dataset import Dataset
 from llama_small.execution.hardware import Hardware
-from llama_small.file_names import BEST, CONFIG_FILE, METRICS_FILE
-from llama_small.run.metrics import read_events
+from llama_small.file_names import BEST
 from llama_small.training.experiment import Experiment
 from llama_small.training.sampled_softmax import candidate_count
 
@@ -56,12 +53,15 @@ def _describe_changes(experiment: Experiment) -> list[str]:
 
 
 def _describe_base(experiment: Experiment) -> list[str]:
+    lines = []
+    if extended := experiment.request.extended:
+        lines.append(f"step {extended.steps:,} of {extended.folder}, with a new warmup")
     base = experiment.base
     if not base:
-        return []
-    lines = [base.name]
+        return lines
+    lines.append(base.name)
     if lora := experiment.plan.lora:
-        lines[0] += f", with LoRA of rank {lora.rank} on {' '.join(lora.targets)}"
+        lines[-1] += f", with LoRA of rank {lora.rank} on {' '.join(lora.targets)}"
     if (seq_len := experiment.architecture.seq_len) > base.architecture.context:
         lines.append(
             f"Sequences of up to {seq_len:,} tokens pass the {base.architecture.context:,} that it was "
@@ -99,17 +99,19 @@ def _describe_layout(experiment: Experiment, ranks: int) -> str:
 
 def describe_result(summary: dict[str, Any], experiment: Experiment, out: Path) -> str:
     plan = experiment.plan
+    folder = shlex.quote(str(out))
     if summary["final_val_loss"] > summary["best_val_loss"] + NOTICEABLE_LOSS:
         trend = (
             f"Validation loss rose after that, to {summary['final_val_loss']:.4f}: the model is overfitting."
         )
-        change = "--dropout 0.1" if plan.dropout < 0.1 else f"--max-steps {summary['best_step']}"
+        change = f"--config {folder} "
+        change += "--dropout 0.1" if plan.dropout < 0.1 else f"--max-steps {summary['best_step']}"
     else:
-        trend = _trend(out / METRICS_FILE, plan)
-        change = f"--max-tokens {3 * plan.tokens}"
+        trend = _trend(experiment)
+        change = f"--extend {folder} --max-tokens {2 * plan.tokens}"
     if (start := summary.get("first_val_loss")) is not None:
         verdict = "That is no better than" if summary["best_val_loss"] >= start else "That is down from"
-        trend = f"{verdict} the {start:.4f} before training. {trend}"
+        trend = f"{verdict} the {start:.4f} that it began with. {trend}"
     generate = ["llama-small", "generate", str(out), "--prompt", _first_words(experiment.data)]
     if is_own_code(plan.variant):
         generate[3:3] = ["--variant", experiment.settings.model.variant]
@@ -125,24 +127,16 @@ Best validation loss {summary["best_val_loss"]:.4f} at step {summary["best_step"
 
 Next:
     {shlex.join(generate)}
-    tensorboard --logdir {shlex.quote(str(out))}
-    torchrun -m {experiment.settings.entry_point} --config {shlex.quote(str(out / CONFIG_FILE))} {change}""")
+    tensorboard --logdir {folder}
+    torchrun -m {experiment.settings.entry_point} {change}""")
 
 
-def _trend(metrics_file: Path, plan: Plan) -> str:
-    """Compares the last quarter of the run with the one before it."""
-    for name, label in [("val_loss", "Validation"), ("loss", "Training")]:
-        curve = [
-            (event["step"] / plan.steps, event[name]) for event in read_events(metrics_file) if name in event
-        ]
-        earlier = [loss for age, loss in curve if 0.5 <= age <= 0.75]
-        later = [loss for age, loss in curve if age > 0.75]
-        if earlier and later:
-            fall = fmean(earlier) - fmean(later)
-            if fall > NOTICEABLE_LOSS:
-                return f"{label} loss was still falling, by {fall:.2f} in the last quarter: train longer."
-            return f"{label} loss had stopped falling: try more data, a larger model or another --lr."
-    return "The run was too short to say whether the loss was still falling."
+def _trend(experiment: Experiment) -> str:
+    """The curve can't tell: a decaying learning rate makes every loss fall at the end."""
+    epochs = experiment.plan.tokens / experiment.data.size.tokens
+    if epochs < 1:
+        return f"It has seen {epochs:.0%} of the data. A longer run usually does better."
+    return f"It has seen the data {epochs:.1f} times. A longer run may do better, or may overfit."
 
 
 def _first_words(data: Dataset) -> str:

@@ -1,23 +1,24 @@
 """From settings to a finished run: data, plan, folder, model, and then the loop."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from llama_small.config.settings import Settings
-from llama_small.console import each_message_once, say
+from llama_small.console import duration, each_message_once, printable, say, short
 from llama_small.data.dataset import validation_tokens
 from llama_small.errors import DivergedError, UserError, require
 from llama_small.execution.hardware import Hardware, choose_device, prepare_hardware
-from llama_small.execution.memory import choose_micro_batch, out_of_memory_named
+from llama_small.execution.memory import choose_micro_batch, memory_needed, out_of_memory_named
 from llama_small.file_names import METRICS_FILE
 from llama_small.parallel.choice import check_layout, choose_layout
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import join_world, launched_size
-from llama_small.run.checkpoints import RunState, restore
+from llama_small.run.checkpoints import RunState, read_state, restore
 from llama_small.run.folder import RunFolder, check_same_experiment, check_usable, default_folder
 from llama_small.run.metrics import read_events
 from llama_small.run.narration import describe_plan, describe_result
@@ -30,6 +31,7 @@ from llama_small.training.rehearsal import rehearse
 from llama_small.training.request import Request
 from llama_small.training.signals import StoppedError
 from llama_small.training.step import Trainer
+from llama_small.training.timing import measure_pace
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,56 @@ class Result:
         return str(self.folder)
 
 
+class Launch(NamedTuple):
+    """A run that is ready to begin."""
+
+    experiment: Experiment
+    path: Path
+    is_earlier: bool  # Another release began it.
+    hardware: Hardware
+    layout: Layout
+    micro_batch_size: int
+
+    def describe(self) -> str:
+        ranks = self.layout.world.size
+        return describe_plan(self.experiment, self.hardware, ranks, self.micro_batch_size, self.path)
+
+
 def train(settings: Settings) -> Result:
     """Start, resume or just report the run that `settings` describe."""
+    with _launched(settings) as launch:
+        folder = RunFolder(launch.path, launch.experiment)
+        try:
+            summary = _train(launch, folder)
+        finally:
+            folder.release()
+        description = describe_result(summary, launch.experiment, launch.path)
+        return Result(launch.path, summary, description)
+
+
+def dry_run(settings: Settings) -> Result:
+    """The plan, with its time and memory. It fills the token cache, and writes nothing else."""
+    with _launched(settings) as launch:
+        experiment, path, is_earlier, hardware, layout, micro_batch_size = launch
+        if not is_earlier:
+            check_same_experiment(path, experiment)
+        plan = experiment.plan
+        seconds = measure_pace(experiment, hardware, layout, micro_batch_size).run_seconds(experiment)
+        memory = memory_needed(plan, settings.execution, hardware, layout.world.size, micro_batch_size)
+        facts = {
+            "steps": plan.steps,
+            "tokens": plan.tokens,
+            "seconds": seconds,
+            "memory_bytes": round(memory),
+        }
+        costs = f"time      about {duration(seconds)}\nmemory    about {short(memory, 'B')} for each process"
+        return Result(
+            path, facts | {"settings": plan.as_settings()}, printable(f"{launch.describe()}\n{costs}")
+        )
+
+
+@contextmanager
+def _launched(settings: Settings) -> Iterator[Launch]:
     out = Path(settings.run.out).expanduser() if settings.run.out else None
     execution = settings.execution
     if out:
@@ -76,24 +126,19 @@ def train(settings: Settings) -> Result:
             raise UserError(
                 f"rank {world.rank} finds other data or code than rank 0. All nodes need the same."
             )
+        if request.extended:
+            request.extended.check_data(experiment.fingerprints)
         path = earlier[0] if earlier else out or world.on_main(lambda: default_folder(experiment))
-
-        folder = RunFolder(path, experiment)
-        try:
-            with out_of_memory_named():
-                summary = _train(experiment, folder, hardware, layout, is_earlier=bool(earlier))
-        finally:
-            folder.release()
-        return Result(path, summary, world.on_main(lambda: describe_result(summary, experiment, path)))
+        micro_batch_size = choose_micro_batch(experiment.plan, execution, hardware, layout)
+        with out_of_memory_named():
+            yield Launch(experiment, path, bool(earlier), hardware, layout, micro_batch_size)
 
 
-def _train(
-    experiment: Experiment, folder: RunFolder, hardware: Hardware, layout: Layout, is_earlier: bool
-) -> dict[str, Any]:
+def _train(launch: Launch, folder: RunFolder) -> dict[str, Any]:
+    experiment, _, is_earlier, hardware, layout, micro_batch_size = launch
     plan = experiment.plan
     data = experiment.data
     world = layout.world
-    micro_batch_size = choose_micro_batch(plan, experiment.settings.execution, hardware, layout)
 
     def claim() -> dict[str, Any] | None:
         """Returns the summary, if the run is finished."""
@@ -114,7 +159,7 @@ def _train(
         by_whom = ", by an earlier release. Pass another --out to train it anew" if is_earlier else ""
         say(f"{folder.path} is already finished{by_whom}.")
         return summary
-    say(describe_plan(experiment, hardware, world.size, micro_batch_size, folder.path))
+    say(launch.describe())
 
     trainer = Trainer(experiment, hardware, layout, micro_batch_size)
     state = RunState()
@@ -122,6 +167,11 @@ def _train(
         checkpoint, state = latest
         restore(trainer, checkpoint, state.step)
         say(f"Resuming from step {state.step:,}")
+    elif extended := experiment.request.extended:
+        if not (last := read_state(extended.checkpoint)):
+            raise UserError(f"--extend: {extended.checkpoint} is damaged.")
+        restore(trainer, extended.checkpoint, last.step)
+        state = RunState(last.step, last.tokens, first={"first_val_loss": extended.summary["final_val_loss"]})
 
     cadence = Cadence.of(plan, experiment.settings, data.size.tokens, validation_tokens(data))
     with closing(Recorder(trainer, folder, state)) as recorder:

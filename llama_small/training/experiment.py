@@ -60,7 +60,8 @@ class Experiment:
     @cached_property
     def plan(self) -> Plan:
         self.data.check_sequence_length(self.architecture.seq_len)
-        return make_plan(self.settings, self.architecture, self.data.size)
+        extended = self.request.extended
+        return make_plan(self.settings, self.architecture, self.data.size, extended.steps if extended else 0)
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -68,6 +69,8 @@ class Experiment:
         fingerprints = dict(self.data.fingerprints)
         if self.base:
             fingerprints["base"] = self.base.fingerprint
+        if self.request.extended:
+            fingerprints["extended"] = self.request.extended.fingerprint
         return fingerprints | {name: code.fingerprint for name, code in self.request.own_code.items()}
 
     @cached_property
@@ -84,9 +87,14 @@ class Experiment:
     def schedule(self) -> Schedule:
         plan = self.plan
         own = self.request.own_code.get("scheduler")
-        shape = own.function if own else None
         return Schedule(
-            plan.scheduler, plan.steps, plan.warmup_steps, plan.min_lr_ratio, plan.decay_fraction, shape
+            plan.scheduler,
+            plan.steps - plan.first_step,
+            plan.warmup_steps,
+            plan.min_lr_ratio,
+            plan.decay_fraction,
+            plan.first_step,
+            own_shape=own.function if own else None,
         )
 
     @property

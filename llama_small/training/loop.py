@@ -19,6 +19,8 @@ class Run(Protocol):
 
     def validate(self, check: Check) -> None: ...
 
+    def snapshot(self) -> None: ...
+
     def checkpoint_is_overdue(self) -> bool: ...
 
     def save(self) -> None: ...
@@ -34,10 +36,14 @@ def fit(trainer: Trainer, batches: Batches, cadence: Cadence, run: Run) -> None:
         try:
             if cadence.validates(trainer.step):  # Trained first weights, or a validation that was stopped.
                 run.validate(stop.check)
+            if cadence.snapshots(trainer.step):
+                run.snapshot()
             for step in range(trainer.step, trainer.plan.steps):
                 run.record(trainer.train_step(batches(step), schedule(step), stop.check))
                 if cadence.logs(trainer.step):
                     run.log()
+                if cadence.snapshots(trainer.step):
+                    run.snapshot()
                 if cadence.validates(trainer.step):
                     run.validate(stop.check)
                 if cadence.saves(trainer.step) or run.checkpoint_is_overdue():

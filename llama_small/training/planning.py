@@ -50,7 +50,7 @@ def run_tokens(settings: Settings, seq_len: int, size: Size) -> int:
     return length.max_tokens or round((length.epochs or default_epochs(size)) * epoch)
 
 
-def make_plan(settings: Settings, architecture: Architecture, size: Size) -> Plan:
+def make_plan(settings: Settings, architecture: Architecture, size: Size, first_step: int = 0) -> Plan:
     tokens = run_tokens(settings, architecture.seq_len, size)
     lora = _lora(settings.tuning)
     recipe = recipe_name(settings)
@@ -67,7 +67,12 @@ def make_plan(settings: Settings, architecture: Architecture, size: Size) -> Pla
     example_tokens = size.tokens / size.examples if size.examples else None
     batch_tokens = values["batch_size"] * (example_tokens or architecture.seq_len)
     steps = settings.length.max_steps or max(1, math.ceil(round(tokens / batch_tokens, 9)))
-    warmup_steps = _warmup_steps(values.pop("warmup"), steps)
+    if steps <= first_step:
+        raise UserError(
+            f"--extend takes the new total length. This one is {steps:,} steps, and the run already has "
+            f"{first_step:,} ({round(first_step * batch_tokens):,} tokens)."
+        )
+    warmup_steps = _warmup_steps(values.pop("warmup"), steps - first_step)
 
     # A value without an effect must not make another experiment.
     if values["loss"] == "sampled" and not is_worth_sampling(architecture, round(batch_tokens)):
@@ -83,6 +88,7 @@ def make_plan(settings: Settings, architecture: Architecture, size: Size) -> Pla
         settings.model.dropout,
         steps=steps,
         warmup_steps=warmup_steps,
+        first_step=first_step,
         example_tokens=example_tokens,
         lora=lora,
         **values,

@@ -12,6 +12,8 @@ from llama_small.data.opening import open_dataset
 from llama_small.model_io.stored_model import StoredModel
 from llama_small.tokenizer.bpe_training import DEFAULT_VOCAB_SIZE
 from llama_small.tokenizer.interface import Tokenizer
+from llama_small.tokenizer.loading import load_tokenizer
+from llama_small.training.extension import ExtendedRun
 from llama_small.training.planning import ENDLESS_CORPUS, make_plan, token_budget
 
 
@@ -20,13 +22,15 @@ class Request:
     settings: Settings
     own_code: dict[str, OwnCode]  # by setting
     base: StoredModel | None
+    extended: ExtendedRun | None
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         values = settings.flat()
         own_code = {name: OwnCode(values[name]) for name in OWN_CODE_SETTINGS if is_own_code(values[name])}
         base = StoredModel(settings.base, own_code.get("variant")) if settings.base else None
-        return cls(settings, own_code, base)
+        extended = ExtendedRun(settings.length.extend) if settings.length.extend else None
+        return cls(settings, own_code, base, extended)
 
     def provisional_plan(self) -> Plan:
         """The plan for an endless corpus. Making it checks the flags against each other."""
@@ -37,6 +41,8 @@ class Request:
 
     def open_data(self, tokenizer: Tokenizer | None = None) -> Dataset:
         """`tokenizer` takes the place of the one that the settings give."""
+        if self.extended:
+            tokenizer = tokenizer or load_tokenizer(self.extended.checkpoint)
         if self.base:
             tokenizer = tokenizer or self.base.tokenizer
         plan = make_plan(self.settings.without_warmup(), self._provisional_architecture(), ENDLESS_CORPUS)

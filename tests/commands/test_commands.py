@@ -95,10 +95,10 @@ def test_the_summarys_next_commands_work(command, small):
     code, output, errors = command("train", *flags(small, max_steps=40, out="my run"))
     assert code == 0
     assert re.search("parameters.*tokens.*40 steps.*CPU.*fp32", errors, re.DOTALL)
-    assert "still falling" in output
+    assert "% of the data" in output
     generate, _, longer = map(shlex.split, output.split("Next:\n")[1].splitlines())
     assert command(*generate[1:])[1].startswith(generate[-1])
-    assert json.loads(command("train", *longer[3:], "--json")[1])["steps"] == 120
+    assert json.loads(command("train", *longer[3:], "--json")[1])["steps"] == 80
 
 
 def test_the_summary_names_overfitting(small):

@@ -1,0 +1,37 @@
+"""The finished run that `--extend` goes on from."""
+
+from pathlib import Path
+
+from llama_small import storage
+from llama_small.config.saved import read_run_config
+from llama_small.console import say
+from llama_small.errors import UserError
+from llama_small.file_names import STATE_FILE, SUMMARY_FILE, checkpoint_folder
+from llama_small.storage import fingerprint
+
+
+class ExtendedRun:
+    def __init__(self, name: str) -> None:
+        self.folder = Path(name).expanduser()
+        if not (self.folder / SUMMARY_FILE).is_file():
+            raise UserError(
+                f"--extend: {name} is no finished run. Its own command goes on with a stopped one."
+            )
+        self.summary = storage.read_json(self.folder / SUMMARY_FILE)
+        self.steps: int = self.summary["steps"]
+        self.checkpoint = checkpoint_folder(self.folder, self.steps)
+        if not (self.checkpoint / STATE_FILE).is_file():
+            raise UserError(
+                f"--extend needs {self.checkpoint}, which is gone. --init-from needs only weights."
+            )
+        self.fingerprint = fingerprint(storage.read_json(self.checkpoint / STATE_FILE)["crc32"])
+
+    def check_data(self, fingerprints: dict[str, str]) -> None:
+        recorded = read_run_config(self.folder)["fingerprints"]
+        if recorded["validation"] != fingerprints["validation"]:
+            raise UserError(
+                f"the validation text is no longer that of {self.folder}, which may have trained on it. "
+                "Restore its data, or go on from its weights with --init-from."
+            )
+        if recorded["data"] != fingerprints["data"]:
+            say(f"The training tokens are not those of {self.folder}, so they come in an order of their own.")
