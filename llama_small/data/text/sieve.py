@@ -34,7 +34,9 @@ class HeldOutText:
 
     @cached_property
     def wholes(self) -> HashSet:
-        return HashSet(_hashes(self.texts()))
+        """The texts, and their longer lines, which another file may hold as documents."""
+        lines = (line for text in self.texts() for line in text.split("\n") if len(line) >= PHRASE_LETTERS)
+        return HashSet(_hashes(chain(self.texts(), lines)))
 
     @cached_property
     def passages(self) -> set[str]:
