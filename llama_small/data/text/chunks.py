@@ -20,7 +20,7 @@ from llama_small.reading.formats.records import (
 )
 from llama_small.tokenizer.interface import CONTEXT_CHARS, UNJOINED_CONTEXT, Tokenizer
 
-CHUNK_CHARS = (1 << 20) * min(2 * usable_cores(), 32)
+CHUNK_CHARS = (1 << 20) * min(usable_cores(), 16)
 # Progress is saved at the end of a file once this much has been read since the last time.
 SAVE_AFTER_CHARS = 1 << 20
 # Text with no safe place to cut, such as one character repeated, is cut anyway at this length.

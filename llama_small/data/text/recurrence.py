@@ -91,7 +91,7 @@ class Runs:
         run_counts = np.zeros(len(self), np.int64)
         phrase_counts = np.zeros(len(self._phrases.members), np.int64)
         if len(self):
-            for letters in _letters_of(corpus):
+            for letters in _letters_of(text for text in corpus if len(text) >= PHRASE_LETTERS):
                 matches = self.find(letters, letters.bounds)
                 np.add.at(run_counts, matches.runs, 1)
                 np.add.at(phrase_counts, matches.phrases, 1)

@@ -58,59 +58,60 @@ class Sieve:
         """After each cut, a new document starts."""
         before = ""
         is_unbroken = False
-        for bundle, following in pairwise(chain(bundles(stream), [Bundle([], [])])):
-            texts = bundle.texts
+        for (texts, continuing), following in pairwise(chain(bundles(stream), [Bundle([], [])])):
             after = following.texts[0][:MARGIN_CHARS] if 0 in following.continuing else ""
-            continuing = set(bundle.continuing)
-            cuts = self._cuts(before if 0 in continuing else "", bundle, after)
+            continues = np.full(len(texts) + 1, False)  # for each text, and for what comes after them
+            continues[continuing] = True
+            continues[-1] = bool(after)
+            is_section = continues[:-1] | continues[1:]
+            cuts = self._cuts(before if continues[0] else "", texts, after, continues)
             before = texts[-1][-MARGIN_CHARS:]
-
             is_kept = np.full(len(texts), True)
             is_kept[self._held_out.wholes.find(_hashes(texts))[0]] = False
-            in_long_documents = continuing | {index - 1 for index in continuing if index}
-            if after:
-                in_long_documents.add(len(texts) - 1)
-            start = 0
-            for index in [*sorted(in_long_documents | cuts.keys()), len(texts)]:
-                yield from _kept_documents(texts[start:index], is_kept[start:index], tally)
-                start = index + 1
-                if index < len(texts):
-                    section = Section(texts[index], continues=is_unbroken and index in continuing)
-                    its_cuts = cuts.get(index, []) if is_kept[index] else [(0, len(section.text))]
-                    is_unbroken = yield from _remains(section, its_cuts, tally)
 
-    def _cuts(self, before: str, bundle: Bundle, after: str) -> Cuts:
+            start = 0
+            for index in sorted({*np.flatnonzero(is_section).tolist(), *cuts}):
+                yield from _kept_documents(texts[start:index], is_kept[start:index], tally)
+                section = Section(texts[index], continues=is_unbroken and bool(continues[index]))
+                its_cuts = cuts[index] if is_kept[index] else [(0, len(section.text))]
+                is_unbroken = yield from _remains(section, its_cuts, tally)
+                start = index + 1
+            yield from _kept_documents(texts[start:], is_kept[start:], tally)
+
+    def _cuts(self, before: str, texts: list[str], after: str, continues: np.ndarray) -> Cuts:
         cuts: Cuts = defaultdict(list)
-        longest = max(map(len, bundle.texts))
-        if (longest >= PHRASE_LETTERS or bundle.continuing or after) and len(self._held_out.runs):
-            for index, start, stop in self._recurring(before, bundle, after):
-                cuts[index].append((start, stop))
-        if self._held_out.passages and longest > self._held_out.passage_chars:
-            for index, text in enumerate(bundle.texts):
+        lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+        searched = np.flatnonzero((lengths >= PHRASE_LETTERS) | continues[:-1] | continues[1:]).tolist()
+        if searched and len(self._held_out.runs):
+            letters = Letters([before, *(texts[index] for index in searched), after])
+            starts_document = np.concatenate([[True], ~continues[searched], [False, True]])
+            for place, start, stop in self._recurring(letters, letters.bounds[starts_document]):
+                if 0 < place <= len(searched):
+                    cuts[searched[place - 1]].append((start, stop))
+        # The passages themselves, some of which are too short to hold a run.
+        if self._held_out.passages:
+            for index in np.flatnonzero(lengths > self._held_out.passage_chars).tolist():
                 start = 0
-                for passage in passages(text, self._held_out.passage_chars):
+                for passage in passages(texts[index], self._held_out.passage_chars):
                     if passage.strip() in self._held_out.passages:
                         cuts[index].append((start, start + len(passage)))
                     start += len(passage)
         return cuts
 
-    def _recurring(self, before: str, bundle: Bundle, after: str) -> Iterator[tuple[int, int, int]]:
-        """The index of a text, and where a stretch of held-out runs starts and stops in it."""
-        letters = Letters([before, *bundle.texts, after])
-        joins = [*(index + 1 for index in bundle.continuing), len(bundle.texts) + 1]
-        matches = self._held_out.runs.find(letters, np.delete(letters.bounds, joins))
+    def _recurring(self, letters: Letters, document_bounds: np.ndarray) -> Iterator[tuple[int, int, int]]:
+        """The place of a text, and where a stretch of held-out runs starts and stops in it."""
+        matches = self._held_out.runs.find(letters, document_bounds)
         if not len(matches.runs):
             return
-        leaks = np.flatnonzero(self._is_telling[matches.runs])
+        leaks = self._is_telling[matches.runs]
         starts = np.sort(letters.places[matches.starts[leaks]])
         stops = np.sort(letters.places[matches.stops[leaks] - 1] + 1)
         gaps = np.flatnonzero(starts[1:] > stops[:-1])
-        bounds = letters.char_bounds[1:-1]
+        bounds = letters.char_bounds
         for start, stop in zip([*starts[:1], *starts[gaps + 1]], [*stops[gaps], *stops[-1:]], strict=True):
-            first = max(0, int(np.searchsorted(bounds, start, side="right")) - 1)
-            for index in range(first, min(int(np.searchsorted(bounds, stop)), len(bundle.texts))):
-                low, high = bounds[index : index + 2]
-                yield index, int(max(start, low) - low), int(min(stop, high) - low)
+            for place in range(bounds.searchsorted(start, side="right") - 1, bounds.searchsorted(stop)):
+                low, high = bounds[place : place + 2]
+                yield place, int(max(start, low) - low), int(min(stop, high) - low)
 
     @cached_property
     def _is_telling(self) -> np.ndarray:

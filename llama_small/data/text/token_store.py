@@ -2,11 +2,13 @@
 
 import dataclasses
 import hashlib
+from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from llama_small.data.epochs import Tokens
 from llama_small.data.text.chunks import Chunk, encode_with_bounds
 from llama_small.data.token_cache import Draft, Entry, Facts
 from llama_small.reading.documents import Tally
@@ -15,6 +17,7 @@ from llama_small.tokenizer.interface import Tokenizer
 TOKENS = "tokens.bin"
 BOUNDS = "bounds.bin"
 COUNTS = "counts.bin"
+CHUNKS_AT_ONCE = 2
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -57,17 +60,19 @@ class StoreWriter:
         return Tally(**self._draft.facts.get("tally", {}))
 
     def write(self, chunks: Iterable[Chunk]) -> Facts:
-        # The next chunk is read while this one is encoded.
-        with ThreadPoolExecutor(1) as encoder:
-            previous = encoder.submit(lambda: None)
+        # A tokenizer keeps all cores busy only for part of a chunk's time, so two chunks overlap.
+        with ThreadPoolExecutor(CHUNKS_AT_ONCE) as encoders:
+            pending: deque[tuple[Chunk, Future[Tokens]]] = deque()
             for chunk in chunks:
-                previous.result()
-                previous = encoder.submit(self._append, chunk)
-            previous.result()
+                pending.append((chunk, encoders.submit(encode_with_bounds, chunk.spans, self._tokenizer)))
+                if len(pending) > CHUNKS_AT_ONCE:
+                    self._append(*pending.popleft())
+            while pending:
+                self._append(*pending.popleft())
         return self._finish()
 
-    def _append(self, chunk: Chunk) -> None:
-        ids, bounds = encode_with_bounds(chunk.spans, self._tokenizer)
+    def _append(self, chunk: Chunk, encoded: Future[Tokens]) -> None:
+        ids, bounds = encoded.result()
         self._draft.append(TOKENS, ids.astype(self._type))
         self._draft.append(BOUNDS, (self._tokens + bounds[1:]).astype("<i8"))
         self._tokens += len(ids)

@@ -84,6 +84,15 @@ def test_a_document_is_cut_out_of_longer_ones_however_many(times):
     assert [text.strip() for text in training_texts(result)] == hosts
 
 
+def test_the_lines_of_a_validation_document_go_where_they_are_documents():
+    lines = [
+        f"Line {number}: {text[:40]}".replace("\n", " ").strip()
+        for number, text in enumerate(make_documents(40))
+    ]
+    Path("held.txt").write_text("\n".join(lines[30:]))
+    assert training_texts(opened(write_jsonl("a.jsonl", lines), val_data="held.txt")) == lines[:30]
+
+
 def test_short_documents_go_only_where_they_are_whole():
     Path("names.txt").write_text("anna\nannabel\n anna\nbob\njo anna\n")
     Path("held.txt").write_text("anna\r\nzoe\r\n")
