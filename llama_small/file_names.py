@@ -44,7 +44,7 @@ HPARAMS = "hparams"
 
 # The token cache.
 MANIFEST = "manifest.json"
-CACHE_ENTRY = re.compile(r"(validation|tokenizer|tokens)-[0-9a-f]{24}")
+CACHE_ENTRY = re.compile(r"(validation|tokenizer|tokens|texts)-[0-9a-f]{24}")
 
 
 def is_run_folder(folder: Path) -> bool:

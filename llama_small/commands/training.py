@@ -1,6 +1,7 @@
 """What `train` and `finetune` share: parse, assemble, fit."""
 
 import json
+import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -28,6 +29,7 @@ def training_parser(description: str | None, tunes: bool) -> Parser:
 
 
 def run_training(arguments: Sequence[str], description: str | None, tunes: bool) -> None:
+    began = time.monotonic()
     flags = training_parser(description, tunes).given(arguments)
     as_json = flags.pop("json")
     is_dry_run = flags.pop("dry_run")
@@ -44,6 +46,6 @@ def run_training(arguments: Sequence[str], description: str | None, tunes: bool)
         if settings.execution.compile:
             import torch._inductor.compile_fx  # noqa: F401
 
-    result = dry_run(settings) if is_dry_run else train(settings)
+    result = dry_run(settings, began) if is_dry_run else train(settings, began)
     if speaks():
         print(json.dumps({"folder": str(result.folder), **result.summary}) if as_json else result.description)

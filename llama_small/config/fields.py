@@ -13,6 +13,7 @@ from typing import Any, Self
 from llama_small.errors import UserError
 
 Parser = Callable[[Any], Any]
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 POWERS_OF_TEN = {"K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
 
 
@@ -142,6 +143,19 @@ def steps_or_log(value: Any) -> int | str:
     if value == "log":
         return "log"
     return int(number("steps such as 500, or log", lambda value: value >= 1, int)(value))
+
+
+def duration(value: Any) -> str:
+    """Kept as text: a bare number could be seconds or minutes."""
+    seconds_in(str(value))
+    return str(value)
+
+
+def seconds_in(duration: str) -> float:
+    if not re.fullmatch(r"(\d*\.?\d+[smhd])+", duration):
+        raise ValueError(f"expected a time such as 90s, 30m or 1h30m, got {duration!r}")
+    parts = re.findall(r"([\d.]+)([smhd])", duration)
+    return float(positive(sum(float(number) * SECONDS[unit] for number, unit in parts)))
 
 
 def text(value: Any) -> str:

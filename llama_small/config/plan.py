@@ -66,7 +66,7 @@ class Plan:
         if lora := values.pop("lora"):
             values |= {f"lora_{name}": value for name, value in lora.items()}
             values |= {"lora": True, "lora_targets": list(lora["targets"])}
-        length = {"epochs": None, "max_tokens": None, "max_steps": values.pop("steps")}
+        length = {"epochs": None, "max_tokens": None, "time": None, "max_steps": values.pop("steps")}
         warmup = str(values.pop("warmup_steps"))
         return values | length | {"warmup": warmup}
 

@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from llama_small import storage
+from llama_small.config.architecture import PRESETS
 from llama_small.config.execution_settings import ExecutionSettings
 from llama_small.config.fields import as_arguments, flag_name
 from llama_small.config.own_code import OWN_CODE_SETTINGS, is_own_code, reference_from_anywhere
 from llama_small.config.plan import Plan
 from llama_small.config.settings import (
     LENGTH_SETTINGS,
+    SHAPE_SETTINGS,
     LengthSettings,
+    ModelSettings,
     OptimizationSettings,
     RunSettings,
     Settings,
@@ -31,6 +34,7 @@ FREE_IN_EXTENSION = (
     *names_in(LengthSettings, ExecutionSettings, RunSettings),
     *("dropout", "cache_dir", "chunk_size"),
 )
+DEMO_TIME = "3m"  # with no data, no size and no length
 DATA_PATHS = ("data", "val_data", "held_out")
 MODEL_NAMES = ("tokenizer", "init_from", "model")  # paths, or names on the Hub
 PATH_SETTINGS = (*DATA_PATHS, *MODEL_NAMES, *OWN_CODE_SETTINGS, "template", "extend")
@@ -56,7 +60,8 @@ def requested_settings(settings: Settings) -> dict[str, Any]:
 def describe_settings(settings: Settings, plan: Plan) -> dict[str, Any]:
     """`settings` has every resolved value, and `requested` what was asked for."""
     requested = requested_settings(settings)
-    return {"settings": requested | plan.as_settings(), "requested": requested}
+    chosen = {"vocab_size": settings.data.vocab_size, "read_tokens": settings.length.read_tokens}
+    return {"settings": requested | chosen | plan.as_settings(), "requested": requested}
 
 
 def read_run_config(path: Path) -> dict[str, Any]:
@@ -89,6 +94,12 @@ def settings_from(config: Path | None, flags: dict[str, Any]) -> Settings:
         return settings_from_config(config, flags)
     if flags.get("extend"):
         return _settings_to_extend(Path(flags["extend"]).expanduser(), flags)
+    if flags.get("time") and flags.get("preset") in PRESETS:  # --time must leave a named preset as it is.
+        flags = {
+            name: PRESETS[flags["preset"]][name] for name in ("dim", "layers", "heads", "seq_len")
+        } | flags
+    if not flags.keys() & {"data", "model", *names_in(ModelSettings, LengthSettings)}:
+        flags = flags | {"time": DEMO_TIME}
     return Settings.of(**flags)
 
 
@@ -99,7 +110,7 @@ def settings_from_config(path: Path, flags: dict[str, Any]) -> Settings:
     if "requested" not in saved or flags.keys() - {*vars(ExecutionSettings()), *vars(RunSettings())}:
         return asked
     # A plain repeat takes the resolved values, whatever the defaults are today.
-    length = {name: saved["requested"][name] for name in LENGTH_SETTINGS}
+    length = {name: saved["requested"][name] for name in LENGTH_SETTINGS if name != "time"}
     # The way the length was given decides how much of a huge corpus is read.
     resolved = saved["settings"] | (length if any(length.values()) else {})
     return dataclasses.replace(Settings.of(**_anywhere(resolved) | flags), repeats=asked)
@@ -109,7 +120,10 @@ def values_from_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     """What was asked for and still holds once `flags` are applied. Derived values then follow the flags."""
     values = _read_config(path)
     if "requested" in values:
+        resolved = values["settings"]
         values = _anywhere(values["requested"])
+        if values.get("time") and flags.keys() & {*LENGTH_SETTINGS, "extend"} - {"time"}:
+            values |= {name: resolved[name] for name in (*SHAPE_SETTINGS, "vocab_size")}
     if flags.keys() & LENGTH_SETTINGS:  # A new length starts over, unless --extend is given again.
         values.pop("extend", None)
     for rivals in (LENGTH_SETTINGS, ("tokenizer", "vocab_size")):

@@ -17,7 +17,7 @@ from llama_small.config.schedules import SCHEDULERS
 from llama_small.config.tuning_settings import TuningSettings
 from llama_small.errors import UserError
 
-LENGTH_SETTINGS = ("epochs", "max_steps", "max_tokens")
+LENGTH_SETTINGS = ("epochs", "max_steps", "max_tokens", "time")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,12 @@ class LengthSettings(Checked):
     )
     max_steps: int | None = setting(None, parse.count, "train for this many steps")
     max_tokens: int | None = setting(None, parse.count, "train on this many tokens, such as 1.5B")
+    time: str | None = setting(
+        None, parse.duration, "90s, 30m or 8h; it also picks whatever of the shape and vocabulary isn't given"
+    )
+    read_tokens: int | None = setting(
+        None, parse.count, "of a huge corpus, read about this many tokens (default: what the run needs)"
+    )
     extend: str | None = setting(None, parse.path, "go on from this finished run to a greater total length")
 
     def __post_init__(self) -> None:

@@ -49,17 +49,23 @@ def default_folder(experiment: Experiment) -> Path:
     elif settings.base:
         kind = "finetune" if settings.tuning else "continued"
     else:
-        kind = f"{settings.model.preset}-{plan.recipe}"
+        size = (settings.repeats or settings).length.time or settings.model.preset
+        kind = f"{size}-{plan.recipe}"
     scheduler = "own" if is_own_code(plan.scheduler) else plan.scheduler
     path = Path(DEFAULT_RUNS, f"{kind}-{scheduler}-{experiment.identity}")
     if not path.exists():
-        for other, config in runs_in_default_place():
+        for other, config in candidate_runs(out=None):
             if not differences(config, experiment.config):
                 say(f"This is a new run: {other} has its settings, but {_other_code(config, experiment)}.")
     return path
 
 
-def runs_in_default_place() -> Iterator[tuple[Path, Config]]:
+def candidate_runs(out: Path | None) -> Iterator[tuple[Path, Config]]:
+    """The runs that a command could mean."""
+    if out:
+        if is_run_folder(out):
+            yield out, read_run_config(out)
+        return
     for folder in sorted(Path(DEFAULT_RUNS).glob("*-*-*")):
         try:
             if is_run_folder(folder):

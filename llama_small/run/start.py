@@ -1,5 +1,6 @@
 """From settings to a finished run: data, plan, folder, model, and then the loop."""
 
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from llama_small.run.folder import RunFolder, check_same_experiment, check_usabl
 from llama_small.run.metrics import read_events
 from llama_small.run.narration import describe_plan, describe_result
 from llama_small.run.recorder import Recorder
+from llama_small.run.timed_runs import find_timed_run
 from llama_small.run.upgrade import find_earlier_run, migrate
 from llama_small.training.cadence import Cadence
 from llama_small.training.experiment import Experiment
@@ -31,6 +33,7 @@ from llama_small.training.rehearsal import rehearse
 from llama_small.training.request import Request
 from llama_small.training.signals import StoppedError
 from llama_small.training.step import Trainer
+from llama_small.training.time_budget import fit_to_time
 from llama_small.training.timing import measure_pace
 
 
@@ -67,9 +70,9 @@ class Launch(NamedTuple):
         return describe_plan(self.experiment, self.hardware, ranks, self.micro_batch_size, self.path)
 
 
-def train(settings: Settings) -> Result:
-    """Start, resume or just report the run that `settings` describe."""
-    with _launched(settings) as launch:
+def train(settings: Settings, began: float | None = None) -> Result:
+    """Start, resume or just report the run that `settings` describe. --time counts from `began`."""
+    with _launched(settings, began or time.monotonic()) as launch:
         folder = RunFolder(launch.path, launch.experiment)
         try:
             summary = _train(launch, folder)
@@ -79,9 +82,9 @@ def train(settings: Settings) -> Result:
         return Result(launch.path, summary, description)
 
 
-def dry_run(settings: Settings) -> Result:
+def dry_run(settings: Settings, began: float | None = None) -> Result:
     """The plan, with its time and memory. It fills the token cache, and writes nothing else."""
-    with _launched(settings) as launch:
+    with _launched(settings, began or time.monotonic()) as launch:
         experiment, path, is_earlier, hardware, layout, micro_batch_size = launch
         if not is_earlier:
             check_same_experiment(path, experiment)
@@ -101,7 +104,7 @@ def dry_run(settings: Settings) -> Result:
 
 
 @contextmanager
-def _launched(settings: Settings) -> Iterator[Launch]:
+def _launched(settings: Settings, began: float) -> Iterator[Launch]:
     out = Path(settings.run.out).expanduser() if settings.run.out else None
     execution = settings.execution
     if out:
@@ -120,15 +123,22 @@ def _launched(settings: Settings) -> Iterator[Launch]:
         world.on_main(lambda: rehearse(request, provisional))
 
         with each_message_once(set()):
-            earlier = world.main_first(lambda: find_earlier_run(request, out))
-            experiment = earlier[1] if earlier else Experiment(request, world.main_first(request.open_data))
+            found = earlier = world.main_first(lambda: find_earlier_run(request, out))
+            if settings.length.time and not found:
+                found = world.main_first(lambda: find_timed_run(request, out))
+            if found:
+                experiment = found[1]
+            elif settings.length.time:
+                experiment = fit_to_time(request, hardware, layout, began)
+            else:
+                experiment = Experiment(request, world.main_first(request.open_data))
         if world.on_main(lambda: experiment.identity) != experiment.identity:
             raise UserError(
                 f"rank {world.rank} finds other data or code than rank 0. All nodes need the same."
             )
         if request.extended:
             request.extended.check_data(experiment.fingerprints)
-        path = earlier[0] if earlier else out or world.on_main(lambda: default_folder(experiment))
+        path = found[0] if found else out or world.on_main(lambda: default_folder(experiment))
         micro_batch_size = choose_micro_batch(experiment.plan, execution, hardware, layout)
         with out_of_memory_named():
             yield Launch(experiment, path, bool(earlier), hardware, layout, micro_batch_size)
@@ -171,7 +181,8 @@ def _train(launch: Launch, folder: RunFolder) -> dict[str, Any]:
         if not (last := read_state(extended.checkpoint)):
             raise UserError(f"--extend: {extended.checkpoint} is damaged.")
         restore(trainer, extended.checkpoint, last.step)
-        state = RunState(last.step, last.tokens, first={"first_val_loss": extended.summary["final_val_loss"]})
+        first = {"first_val_loss": extended.summary["final_val_loss"]}
+        state = RunState(last.step, last.tokens, first=first, speed=last.speed)
 
     cadence = Cadence.of(plan, experiment.settings, data.size.tokens, validation_tokens(data))
     with closing(Recorder(trainer, folder, state)) as recorder:

@@ -21,13 +21,13 @@ from llama_small.errors import UserError
 from llama_small.evaluation.likelihood import validate
 from llama_small.execution.hardware import Hardware
 from llama_small.execution.objective import Objective
-from llama_small.file_names import BEST, CONFIG_FILE, METRICS_FILE, STATE_FILE, checkpoints_of, is_run_folder
+from llama_small.file_names import BEST, CONFIG_FILE, METRICS_FILE, STATE_FILE, checkpoints_of
 from llama_small.hub import tokenizer_path
 from llama_small.model_io.stored_model import StoredModel
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import World
 from llama_small.reading.sources import Source, choose_sources
-from llama_small.run.folder import RunFolder, runs_in_default_place
+from llama_small.run.folder import RunFolder, candidate_runs
 from llama_small.run.metrics import read_events, rewrite_events
 from llama_small.tokenizer.loading import load_tokenizer
 from llama_small.training.experiment import Experiment
@@ -64,11 +64,7 @@ def has_same_flags(config: Config, settings: Settings) -> bool:
 
 def find_earlier_run(request: Request, out: Path | None) -> tuple[Path, Experiment] | None:
     """The run that this command began under another release, as this release would go on with it."""
-    if out:
-        candidates = [(out, read_run_config(out))] if is_run_folder(out) else []
-    else:
-        candidates = list(runs_in_default_place())
-    for folder, config in candidates:
+    for folder, config in candidate_runs(out):
         if not (is_from_another_release(config) and has_same_flags(config, request.settings)):
             continue
         experiment = _as_recorded(folder, config, request)
@@ -131,17 +127,25 @@ def migrate(folder: RunFolder, experiment: Experiment, hardware: Hardware) -> No
     storage.write_json(folder.path / CONFIG_FILE, config | changes)
 
 
+def recorded_settings(config: Config, request: Request) -> Settings:
+    """The request's, with the values that the run derived or measured when it began."""
+    asked = request.settings
+    names = {
+        *PLAN_SETTINGS,
+        "vocab_size",
+        "read_tokens",
+    } - request.own_code.keys()  # Own code may have moved.
+    recorded = {name: value for name, value in config["settings"].items() if name in names}
+    settings = Settings.of(**asked.flat() | dict.fromkeys(LENGTH_SETTINGS) | recorded)
+    return dataclasses.replace(settings, repeats=asked.repeats or asked)
+
+
 def _as_recorded(folder: Path, config: Config, request: Request) -> Experiment:
     models = [model for model in [folder / BEST, *checkpoints_of(folder)] if model.is_dir()]
-    data = request.open_data(load_tokenizer(models[0]) if models else None)
-    asked = request.settings
-    recorded = {name: value for name, value in config["settings"].items() if name in PLAN_SETTINGS}
-    for name in request.own_code:  # Their files may have moved.
-        del recorded[name]
-    settings = Settings.of(**asked.flat() | dict.fromkeys(LENGTH_SETTINGS) | recorded)
-    return Experiment(request, data).with_settings(
-        dataclasses.replace(settings, repeats=asked.repeats or asked)
-    )
+    recorded = dataclasses.replace(request, settings=recorded_settings(config, request))
+    # The way the length was given decides how much of a huge corpus is read.
+    reading = recorded if request.settings.length.time else request
+    return Experiment(recorded, reading.open_data(load_tokenizer(models[0]) if models else None))
 
 
 def _comparable(name: str, value: Any) -> list[Any]:

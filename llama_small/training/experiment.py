@@ -16,6 +16,7 @@ from llama_small.config.schedules import Schedule
 from llama_small.config.settings import Settings
 from llama_small.config.source_hashes import SOURCE_HASHES
 from llama_small.data.dataset import Dataset
+from llama_small.errors import UserError
 from llama_small.locations import from_anywhere, is_hub_name
 from llama_small.model.building import Variant, fill, seeded, unset_shapes, weights_of
 from llama_small.model.dropout import Dropout
@@ -59,6 +60,8 @@ class Experiment:
 
     @cached_property
     def plan(self) -> Plan:
+        if self.settings.length.time:
+            raise UserError("--time plans a single run. In a grid, give --max-tokens or --epochs.")
         self.data.check_sequence_length(self.architecture.seq_len)
         extended = self.request.extended
         return make_plan(self.settings, self.architecture, self.data.size, extended.steps if extended else 0)

@@ -96,8 +96,9 @@ def make_plan(settings: Settings, architecture: Architecture, size: Size, first_
 
 
 def token_budget(settings: Settings, plan: Plan) -> int | None:
-    """What the run trains on, if the flags alone decide it."""
-    return settings.length.max_tokens or (plan.tokens if settings.length.max_steps else None)
+    """What the run needs of a corpus, if the flags alone decide it."""
+    length = settings.length
+    return length.read_tokens or length.max_tokens or (plan.tokens if length.max_steps else None)
 
 
 def _warmup_steps(warmup: str, steps: int) -> int:

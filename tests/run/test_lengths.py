@@ -11,7 +11,9 @@ from llama_small.config.saved import settings_from
 from llama_small.config.settings import Settings
 from llama_small.errors import UserError
 from llama_small.file_names import snapshots_of, step_of
-from llama_small.run.start import train
+from llama_small.run.start import dry_run, train
+from llama_small.training.sampled_softmax import flops_per_token
+from llama_small.training.timing import Pace
 from tests.support import curve, final_bytes, flags, load_model, make_trainer, run, stop_after
 
 FLAT = {"scheduler": "constant", "warmup": 0, "lr": 3e-3, "recipe": "llama", "log_every": 1}
@@ -86,3 +88,59 @@ def test_snapshots_hold_the_weights_of_their_steps(small, snapshots, steps):
     assert_close(load_model(folders[0])[0].state_dict(), make_trainer(values)[0].weights)
     shorter = run(small | FLAT, max_steps=steps[2]).folder
     assert_close(load_model(folders[2])[0].state_dict(), load_model(shorter / "final")[0].state_dict())
+
+
+@pytest.fixture
+def timed(small, monkeypatch):
+    """Settings with --time, on a machine whose steps take a second."""
+    monkeypatch.setattr(
+        "llama_small.training.time_budget.measure_pace",
+        lambda experiment, *_: Pace(1.0, flops_per_token(experiment.plan, 0)),
+    )
+    monkeypatch.setattr("llama_small.training.time_budget.block_flops_per_second", lambda *_: 1e7)
+    return {name: small[name] for name in ("data", "cache_dir", "device", "compile")} | {
+        "time": "100s",
+        "seq_len": 16,
+        "batch_size": 4,
+        "eval_every": 1000,
+    }
+
+
+def test_a_time_becomes_ordinary_flags_and_the_same_command_resumes_without_measuring(timed, monkeypatch):
+    timed |= {"time": "8m", "layers": 1}
+    stop_after(3, timed)
+    (folder,) = Path("runs").iterdir()
+    saved = json.loads((folder / "config.json").read_text())["settings"]
+    assert (saved["layers"], saved["seq_len"], saved["time"]) == (1, 16, None)
+    monkeypatch.setattr("llama_small.training.time_budget.measure_pace", None)
+    assert run(timed).folder == folder
+    assert final_bytes(train(settings_from(folder, {"out": "repeat"})).folder) == final_bytes(folder)
+    assert settings_from(None, {"extend": folder, "max_steps": 999}).model.dim == saved["dim"]
+
+
+def planned(values, capsys):
+    result = dry_run(settings_from(None, values))
+    return result.summary["settings"], capsys.readouterr().err
+
+
+def test_more_time_buys_a_larger_model_until_the_corpus_is_used_up(timed, capsys, monkeypatch):
+    monkeypatch.setattr("llama_small.training.timing.TIMED_SECONDS", 0)
+    short, _ = planned(timed | {"time": "10m"}, capsys)
+    long, told = planned(timed | {"time": "100d"}, capsys)
+    assert short["dim"] <= long["dim"] <= 128
+    assert short["max_steps"] < 600 < long["max_steps"]
+    assert "ends early" in told
+    named, _ = planned(timed | {"time": "10m", "preset": "tiny"}, capsys)
+    assert (named["dim"], named["hidden_dim"]) == (256, 512)
+
+
+def test_a_time_that_holds_no_step_is_refused(timed):
+    with pytest.raises(UserError, match="--time is too short"):
+        run(timed, time="1s")
+
+
+def test_only_the_bare_command_is_a_timed_demo():
+    assert settings_from(None, {"seed": 1}).length.time == "3m"
+    assert not any(
+        settings_from(None, given).length.time for given in ({"data": "a"}, {"preset": "tiny"}, {"epochs": 1})
+    )
