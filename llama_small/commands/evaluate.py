@@ -1,4 +1,4 @@
-"""Score a model: its loss on text or on examples' responses, or with --task its accuracy on questions."""
+"""Score models: their loss on text or on examples' responses, or with --task their accuracy on questions."""
 
 import json
 from collections.abc import Sequence
@@ -6,20 +6,59 @@ from typing import Any
 
 from llama_small.commands.flags import Parser
 from llama_small.config.data_settings import READING_SETTINGS, DataSettings
-from llama_small.config.generation_settings import GenerationSettings, ScoringSettings
-from llama_small.config.settings import ExecutionSettings, ModelSettings
+from llama_small.config.execution_settings import ExecutionSettings
+from llama_small.config.generation_settings import LIKELIHOOD_TASKS, GenerationSettings, ScoringSettings
+from llama_small.config.settings import ModelSettings
+from llama_small.console import printable
 from llama_small.evaluation.tasks.answers import TASKS
 from llama_small.process import importing
 
+Record = dict[str, Any]
+
+NAMING = ("model", "step")
+PARTS = ("paths", "files")
+LEFT_ALIGNED = ("model", "path", "file", "predictions")
+
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("evaluate MODEL", __doc__)
-    parser.add_model()
+    flags = _parser().given(arguments)
+    models = flags.pop("models")
+    data = flags.pop("data")
+    as_json = flags.pop("json")
+    with importing():
+        from llama_small.api import evaluate
+
+    records = evaluate(models, *data, **flags)
+    is_one_model = len(records) == 1 and "step" not in records[0]
+    if is_one_model:
+        del records[0]["model"]
+    if as_json:
+        print(json.dumps(records[0] if is_one_model else records))
+    elif is_one_model and flags["task"] not in LIKELIHOOD_TASKS:
+        print(printable(_lists(records[0])))
+    else:
+        print(printable(_table(_rows(records))))
+
+
+def _parser() -> Parser:
+    parser = Parser("evaluate MODEL...", __doc__)
+    parser.add_argument(
+        "models",
+        nargs="+",
+        metavar="MODEL",
+        help="runs (their best/), model folders, checkpoints or Hub names",
+    )
     parser.add_argument(
         "--data", nargs="+", required=True, metavar="PATH", help="files, folders, globs or URLs"
     )
-    parser.add_argument("--task", choices=TASKS, default=None, help="generate answers, and check them")
-    parser.add_argument("--predictions", metavar="PATH", help="with --task: a new file for the answers")
+    parser.add_switch("--snapshots", "score each run's snapshots, the oldest first")
+    parser.add_argument(
+        "--task",
+        choices=[*LIKELIHOOD_TASKS, *TASKS],
+        default=None,
+        help="rank answers by likelihood (as for BLiMP; ARC and PIQA; LAMBADA), or generate and check them",
+    )
+    parser.add_argument("--predictions", metavar="PATH", help="a new file for generated answers")
     parser.add_json()
     parser.add_settings("model", ModelSettings, only=["variant"])
     parser.add_settings("scoring", ScoringSettings)
@@ -28,35 +67,65 @@ def main(arguments: Sequence[str]) -> None:
         "execution", ExecutionSettings, only=["device", "precision", "compile", "micro_batch_size"]
     )
     parser.add_settings(
-        "decoding, with --task (where the default is greedy, and 400 tokens)", GenerationSettings
+        "generating answers (where the default is greedy, and 400 tokens)", GenerationSettings
     )
-    flags = parser.given(arguments)
-    name, data, task, as_json = (flags.pop(key) for key in ("model", "data", "task", "json"))
-    with importing():
-        from llama_small.api import load
-
-    model = load(name, **{key: flags.pop(key) for key in ("variant", "device", "precision") if key in flags})
-    scores = model.check_answers(task, *data, **flags) if task else vars(model.evaluate(*data, **flags))
-    if as_json:
-        print(json.dumps(scores))
-        return
-    # Without a task, it is the share of tokens that were the model's first guess, not of right answers.
-    labels = {} if task else {"accuracy": "token accuracy"}
-    if by_path := scores.pop("paths", None):
-        for path, path_scores in by_path.items():
-            print(f"{path}\n{_table(path_scores, labels)}\n")
-        print("all paths")
-    print(_table(scores, labels))
+    return parser
 
 
-def _table(scores: dict[str, Any], labels: dict[str, str]) -> str:
-    return "\n".join(
-        f"{labels.get(name, name.replace('_', ' ')):<16}{_formatted(name, value)}"
+def _lists(record: Record) -> str:
+    """One model's scores, one on each line."""
+
+    def listed(scores: Record) -> str:
+        return "\n".join(f"{label:<16}{cell}" for label, cell in _cells(scores).items())
+
+    paths = [f"{path}\n{listed(scores)}\n\n" for path, scores in record.get("paths", {}).items()]
+    return "".join([*paths, "all paths\n", listed(record)]) if paths else listed(record)
+
+
+def _rows(records: list[Record]) -> list[Record]:
+    """For each file or path, every model's scores; and last, those of the whole."""
+    kind = next((kind for kind in PARTS if kind in records[0]), None)
+    if not kind:
+        return records
+    column = kind.removesuffix("s")
+    parts = list(records[0][kind])
+    rows = [{column: part} | _naming(record) | record[kind][part] for part in parts for record in records]
+    if len(parts) > 1:
+        rows += [{column: f"all {kind}"} | record for record in records]
+    return rows
+
+
+def _table(rows: list[Record]) -> str:
+    # Only snapshots have a step, and it belongs beside the model.
+    widest = max(rows, key=len)
+    cells = [_cells(row) for row in rows]
+    columns = []
+    for label in dict.fromkeys(label for row in [_cells(widest), *cells] for label in row):
+        column = [label, *(row.get(label, "") for row in cells)]
+        align = str.ljust if label in LEFT_ALIGNED else str.rjust
+        width = max(map(len, column))
+        columns.append([align(cell, width) for cell in column])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def _naming(record: Record) -> Record:
+    return {name: record[name] for name in NAMING if name in record}
+
+
+def _cells(scores: Record) -> dict[str, str]:
+    labels = {"interval": "95% interval"}
+    if "loss" in scores:  # There it is the share of tokens that were the first guess, not of right answers.
+        labels["accuracy"] = "token accuracy"
+    return {
+        labels.get(name, name.replace("_", " ")): _formatted(name, value)
         for name, value in scores.items()
-    )
+        if name not in PARTS
+    }
 
 
 def _formatted(name: str, value: Any) -> str:
+    if name == "interval":
+        return f"{value[0]:.1%} to {value[1]:.1%}"
     if isinstance(value, float):
         return f"{value:.4f}" if name in ("loss", "perplexity", "bits_per_byte") else f"{value:.1%}"
     return f"{value:,}" if isinstance(value, int) else str(value)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llama_small.commands.flags import Parser
 from llama_small.config.generation_settings import GGUF_TYPES
-from llama_small.console import short
+from llama_small.console import printable, short
 from llama_small.process import importing
 
 
@@ -20,8 +20,10 @@ def main(arguments: Sequence[str]) -> None:
     with importing():
         from llama_small.api import load
 
-    load(flags["model"]).export_gguf(path := Path(flags["gguf"]).expanduser(), flags["type"])
-    facts = {"path": str(path), "type": flags["type"], "bytes": path.stat().st_size}
-    print(
-        json.dumps(facts) if flags["json"] else f"Wrote {path}: {short(facts['bytes'], 'B')}, {flags['type']}"
-    )
+    path = Path(flags["gguf"]).expanduser()
+    load(flags["model"]).export_gguf(path, flags["type"])
+    size = path.stat().st_size
+    if flags["json"]:
+        print(json.dumps({"path": str(path), "type": flags["type"], "bytes": size}))
+    else:
+        print(printable(f"Wrote {path}: {short(size, 'B')}, {flags['type']}"))

@@ -8,6 +8,7 @@ from llama_small.config.tuning_settings import Fields
 from llama_small.errors import UserError
 
 GGUF_TYPES = ("f16", "f32", "q8_0")
+LIKELIHOOD_TASKS = ("pairs", "choice", "last-word")
 
 
 @dataclass(frozen=True)

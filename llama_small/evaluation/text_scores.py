@@ -19,10 +19,9 @@ from llama_small.data.text.chunks import chunks, encode, spans
 from llama_small.data.text.survey import BYTES_PER_TOKEN
 from llama_small.errors import UserError
 from llama_small.evaluation.likelihood import Likelihood, Sums, score_batches
+from llama_small.evaluation.scorer import MICRO_BATCH_TOKENS, cast_products
 from llama_small.execution.hardware import choose_device, prepare_hardware
 from llama_small.execution.objective import Objective
-from llama_small.model.building import fill
-from llama_small.model.llama import EMBEDDING
 from llama_small.model_io.stored_model import StoredModel
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import World
@@ -33,8 +32,6 @@ from llama_small.tokenizer.interface import Tokenizer
 from llama_small.tokenizer.loading import as_json
 
 LONGEST_SCORED_SEQUENCE = 2048
-# In bf16. In fp32, half as many fill the same caches.
-MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 1 << 15}
 # With less work than this, compiling takes longer than it saves.
 FLOP_WORTH_COMPILING = {"cpu": 5e13, "mps": 0, "cuda": 3e16}
 PROGRESS_TOKENS = 2048
@@ -70,9 +67,7 @@ def score_files(
     def objective(is_packed: bool) -> torch.nn.Module:
         # As in validation: the blocks' and the head's products in the lower precision, all else in fp32.
         model = stored.model()
-        for name, weight in model.named_parameters():
-            is_product = weight.ndim == 2 and name != EMBEDDING and stored.is_plain
-            fill(model, {name: weight.detach().to(hardware.dtype if is_product else torch.float32)})
+        cast_products(model, hardware.dtype if stored.is_plain else torch.float32)
         return Objective(model, hardware, layout, is_packed=is_packed, is_plain=stored.is_plain).prepared()
 
     # Examples are read first, so that a fault in the last path doesn't wait for the scoring of the others.

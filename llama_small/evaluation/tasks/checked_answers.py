@@ -24,9 +24,11 @@ from llama_small.reading.formats.records import RecordError
 from llama_small.reading.objects import read_objects
 from llama_small.reading.schema.record_shapes import conversation_in
 from llama_small.reading.sources import sources_to_score
+from llama_small.tokenizer.turns import text_of
 
 # A model without a template is asked in this form, and stopped before it invents another question.
-PLAIN_FORM, NEXT_QUESTION = "Question: {}\nAnswer:", "\nQuestion:"
+PLAIN_FORM = "Question: {}\nAnswer:"
+NEXT_QUESTION = "\nQuestion:"
 
 
 class Problem(NamedTuple):
@@ -57,7 +59,7 @@ def read_problems(task: Task, data: DataSettings, fields: Fields | None) -> list
         answer = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
         if not messages:
             raise RecordError("it has no question")
-        question = "\n\n".join(filter(None, [messages[-1]["content"], messages[-1].get("input")]))
+        question = text_of(messages[-1])
         return Problem(messages, question, task.expected(question, answer))
 
     problems = []

@@ -1,0 +1,193 @@
+"""The surprisal of each token of many texts, each of which may follow a context."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llama_small.config.execution_settings import ExecutionSettings
+from llama_small.console import say
+from llama_small.errors import UserError
+from llama_small.evaluation.prefix_trees import (
+    Tree,
+    Window,
+    ancestor_mask,
+    batches_of,
+    common_length,
+    prefix_trees,
+)
+from llama_small.execution.hardware import choose_device, prepare_hardware
+from llama_small.generation.text_stream import TextStream
+from llama_small.model.argmax import best_tokens
+from llama_small.model.building import fill
+from llama_small.model.fused_loss import chunk_logits
+from llama_small.model.llama import EMBEDDING, HEAD, Llama
+from llama_small.model_io.stored_model import StoredModel
+
+# In bf16. In fp32, half as many fill the same caches.
+MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 1 << 15}
+TEXTS_SORTED_AT_ONCE = 2048
+LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class TextScore:
+    logprob: float  # in nats
+    tokens: list[str]  # each one's text; a character of several tokens belongs to the last of them
+    surprisals: list[float]  # of each token, in nats
+
+
+class Scored(NamedTuple):
+    before: list[int]  # the start token and the context
+    ids: list[int]
+    surprisals: list[float]
+    is_greedy: bool  # whether every token was the model's first guess
+
+
+class _Guesses(NamedTuple):
+    surprisals: list[float]
+    is_greedy: bool
+
+
+class Scorer:
+    def __init__(self, stored: StoredModel, execution: ExecutionSettings) -> None:
+        self.tokenizer = stored.tokenizer
+        self._name = stored.name
+        self._context = stored.architecture.context
+        # Trees and padding rely on what only the plain model promises.
+        self._is_plain = stored.is_plain
+        model = stored.model()
+        # Rounding decides close calls, so weights are not rounded further unless that was asked for.
+        if execution.precision == "auto" and next(model.parameters()).dtype != torch.bfloat16:
+            execution = replace(execution, precision="fp32")
+        device = torch.device(choose_device(execution.device))
+        self._hardware = prepare_hardware(replace(execution, compile=False), device)
+        cast_products(model, self._hardware.dtype if stored.is_plain else torch.float32, but=[HEAD])
+        self._model = model.to(device)
+
+    def score(self, continuations: Iterable[tuple[str, str]]) -> Iterator[Scored]:
+        """Of each (context, text), in order. The context may be empty."""
+        remaining = iter(continuations)
+        has_told = False
+        while chunk := list(islice(remaining, TEXTS_SORTED_AT_ONCE)):
+            encoded = self._encode(chunk)
+            windows = [windows_of(before, ids, self._context) for before, ids in encoded]
+            if not has_told and any(len(before) + len(ids) > self._context + 1 for before, ids in encoded):
+                say(
+                    f"Some texts are longer than the context of {self._context:,} tokens, which slides along."
+                )
+                has_told = True
+            guesses = self._guess([window for of_text in windows for window in of_text])
+            for (before, ids), of_text in zip(encoded, windows, strict=True):
+                surprisals = [one for window in of_text for one in guesses[window].surprisals]
+                yield Scored(before, ids, surprisals, all(guesses[window].is_greedy for window in of_text))
+
+    def spelled(self, scored: Scored) -> TextScore:
+        stream = TextStream(self.tokenizer, scored.before, stops=())
+        return TextScore(-sum(scored.surprisals, 0.0), list(map(stream.add, scored.ids)), scored.surprisals)
+
+    def _encode(self, continuations: list[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
+        """The ids before each text, and its own. A token that joins context and text is the text's."""
+        tokenizer = self.tokenizer
+        contexts = list(dict.fromkeys(context for context, _ in continuations))
+        context_ids = dict(zip(contexts, tokenizer.encode_batch(contexts), strict=True))
+        wholes = tokenizer.encode_batch([context + text for context, text in continuations])
+        encoded = []
+        for (context, _), whole in zip(continuations, wholes, strict=True):
+            ids = whole.tolist()
+            start = common_length(context_ids[context].tolist(), ids)
+            encoded.append(([*tokenizer.opening, *ids[:start]] or [tokenizer.bos_id], ids[start:]))
+        return encoded
+
+    @torch.inference_mode()
+    def _guess(self, windows: list[Window]) -> dict[Window, _Guesses]:
+        hardware = self._hardware
+        batch_tokens = MICRO_BATCH_TOKENS[hardware.device.type] * 2 // hardware.dtype.itemsize
+        guesses = {}
+        for trees in batches_of(prefix_trees(windows, self._is_plain), batch_tokens, self._is_plain):
+            predictors: list[int] = []
+            targets: list[int] = []
+            for number, tree in enumerate(trees):
+                offset = number * len(trees[0])
+                for window, indices in tree.predictors.items():
+                    predictors += [offset + index for index in indices]
+                    targets += window.targets
+            surprisals, are_first = self._head(self._hidden(trees), *self._tensor([predictors, targets]))
+            start = 0
+            for window in (window for tree in trees for window in tree.predictors):
+                end = start + len(window.targets)
+                guesses[window] = _Guesses(surprisals[start:end], all(are_first[start:end]))
+                start = end
+        return guesses
+
+    def _hidden(self, trees: list[Tree]) -> Tensor:
+        """The head's input for every token of the trees, which are padded to the first one's size."""
+        paddings = [[0] * (len(trees[0]) - len(tree)) for tree in trees]
+        tokens = self._tensor([tree.tokens + padding for tree, padding in zip(trees, paddings, strict=True)])
+        with self._hardware.autocast():
+            if not any(tree.has_branches for tree in trees):
+                return self._model(tokens).flatten(0, 1)
+            positions = self._tensor(
+                [tree.positions + padding for tree, padding in zip(trees, paddings, strict=True)]
+            )
+            mask = ancestor_mask(positions)
+            attend = partial(F.scaled_dot_product_attention, attn_mask=mask, enable_gqa=True)
+            return self._model(tokens, positions, [attend] * len(self._model.layers)).flatten(0, 1)
+
+    def _head(self, hidden: Tensor, predictors: Tensor, targets: Tensor) -> tuple[list[float], list[bool]]:
+        """Each target's surprisal, and whether it is the first guess. Logits are made only where needed."""
+        needed, sources = predictors.unique(return_inverse=True)
+        surprisals = torch.empty_like(targets, dtype=torch.float32)
+        are_first = torch.empty_like(targets, dtype=torch.bool)
+        # That limit is for one copy in bf16, and here are two in fp32.
+        count = max(1, chunk_logits(hidden.device) // 4 // self._model.architecture.vocab_size)
+        for start in range(0, len(needed), count):
+            logits = self._model.logits(hidden[needed[start : start + count]].float())
+            is_here = (start <= sources) & (sources < start + count)
+            rows = sources[is_here] - start
+            surprisals[is_here] = -logits.log_softmax(-1)[rows, targets[is_here]]
+            are_first[is_here] = best_tokens(logits)[rows] == targets[is_here]
+        if surprisals.isnan().any():
+            raise UserError(f"{self._name} gives logits that are not numbers, as a model that diverged does.")
+        return surprisals.tolist(), are_first.tolist()
+
+    def _tensor(self, values: list[list[int]]) -> Tensor:
+        return torch.tensor(values, device=self._hardware.device)
+
+
+def with_contexts(texts: Iterable[str], context: str | Iterable[str]) -> list[tuple[str, str]]:
+    """What a user passed, checked, as `Scorer.score` takes it."""
+    listed = [texts] if isinstance(texts, str) else list(texts)
+    contexts = [context] * len(listed) if isinstance(context, str) else list(context)
+    if len(contexts) != len(listed):
+        raise UserError(f"{len(contexts):,} contexts for {len(listed):,} texts. Give one, or one for each.")
+    for name, values in {"texts": listed, "context": contexts}.items():
+        for index, value in enumerate(values):
+            if not isinstance(value, str) or LONE_SURROGATE.search(value):
+                raise UserError(f"{name}[{index}] must be text, and is {value!a:.60}.")
+    return list(zip(contexts, listed, strict=True))
+
+
+def windows_of(before: list[int], ids: list[int], context: int) -> list[Window]:
+    """Each of `ids` is a target once. Past the first `context` tokens, it sees at least half that many."""
+    whole = (*before, *ids)
+    windows = []
+    start = len(before)
+    while start < len(whole):
+        end = min(len(whole), max(context + 1, start + (context + 1) // 2))
+        windows.append(Window(whole[max(0, end - 1 - context) : end - 1], whole[start:end]))
+        start = end
+    return windows
+
+
+def cast_products(model: Llama, dtype: torch.dtype, but: Collection[str] = ()) -> None:
+    """The matrices that are multiplied go to `dtype`, which spares autocast the work. All else is fp32."""
+    for name, weight in model.named_parameters():
+        is_product = weight.ndim == 2 and name != EMBEDDING and name not in but
+        fill(model, {name: weight.detach().to(dtype if is_product else torch.float32)})
