@@ -69,7 +69,6 @@ law = Law(*(float(f"{value:.3g}") for value in np.exp(fit.x)))
 print(f"{'parameters':>12}{'tokens':>12}{'epochs':>8}{'bits per byte':>15}{'error':>8}")
 for point in [*FITTED, HELD_OUT]:
     parameters, tokens, corpus_tokens, bits = measured[point]
-    print(
-        f"{parameters:>12,}{tokens:>12,}{tokens / corpus_tokens:>8.2f}{bits:>15.4f}{error_of(law, point):>8.1%}"
-    )
+    epochs = tokens / corpus_tokens
+    print(f"{parameters:>12,}{tokens:>12,}{epochs:>8.2f}{bits:>15.4f}{error_of(law, point):>8.1%}")
 print(f"The last run played no part in the fit.\nLAW = {law}")
