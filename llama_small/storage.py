@@ -5,7 +5,8 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ from llama_small.errors import UserError
 
 FORMAT_VERSION = 2
 PARTIAL_SUFFIX = ".partial"
+# Windows can't rename or delete a file that is open or mapped, and virus scanners open every new one.
+LOCKS_OPEN_FILES = os.name == "nt"
+SECONDS_BETWEEN_TRIES = (0.01, 0.05, 0.2, 0.5, 1, 2, 4)
 
 
 @contextmanager
@@ -30,7 +34,7 @@ def atomically(target: Path) -> Iterator[Path]:
         yield workplace / target.name
         for path in workplace.rglob("*"):
             _sync(path)
-        (workplace / target.name).replace(target)
+        rename(workplace / target.name, target)
         _sync(target.parent)
     finally:
         _delete(workplace)
@@ -39,7 +43,12 @@ def atomically(target: Path) -> Iterator[Path]:
 def remove(target: Path) -> None:
     """Delete without ever leaving half a folder under its own name."""
     _delete(_aside(target))
-    _delete(target.rename(_aside(target)))
+    rename(target, _aside(target))
+    _delete(_aside(target))
+
+
+def rename(source: Path, target: Path) -> None:
+    _patiently(lambda: source.replace(target))
 
 
 def remove_partial_writes(folder: Path) -> None:
@@ -80,9 +89,19 @@ def _aside(target: Path) -> Path:
 
 def _delete(path: Path) -> None:
     if path.is_dir():
-        shutil.rmtree(path)
+        _patiently(lambda: shutil.rmtree(path))
     else:
-        path.unlink(missing_ok=True)
+        _patiently(lambda: path.unlink(missing_ok=True))
+
+
+def _patiently(action: Callable[[], object]) -> None:
+    for seconds in SECONDS_BETWEEN_TRIES if LOCKS_OPEN_FILES else ():
+        try:
+            action()
+            return
+        except PermissionError:
+            time.sleep(seconds)
+    action()
 
 
 def _sync(path: Path) -> None:

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from llama_small.errors import UserError
 from llama_small.execution.hardware import Hardware
 from llama_small.execution.micro_batches import MicroBatch, Packing
+from llama_small.execution.packed_attention import packed_attention
 from llama_small.model.attention import PackedAttention
 from llama_small.model.dropout import Dropout, set_keys
 from llama_small.model.fused_loss import FusedLoss, chunk_logits, score_logits
@@ -47,6 +49,8 @@ class Objective(nn.Module):
         self._fused_loss = FusedLoss(hardware.dtype, compiled)
         self._plain_loss = hardware.compiled(partial(_summed, loss), dynamic=is_packed)
         self._packed = PackedAttention()
+        if self._packs:
+            self._packed = packed_attention(model.architecture, hardware, is_plain)
         # Lengths change with every micro-batch, so the compiler is kept from seeing them.
         attend = torch.compiler.disable(self._packed.attend) if hardware.compiles else self._packed.attend
         self._packed_attends = [attend] * len(model.layers)
@@ -57,6 +61,8 @@ class Objective(nn.Module):
 
     def prepared(self, recompute: bool = False) -> nn.Module:
         """Apply, in this order: the layout's split, compile, recomputation, and DDP or FSDP2."""
+        if self._layout.world.on_main(lambda: self._hardware.dtype) != self._hardware.dtype:
+            raise UserError("the processes' devices differ in their precision. Name one with --precision.")
         self._layout.place(self.model)
         # One block is compiled, and the others reuse its code.
         for module in [*self.model.layers, self.model.norm]:
@@ -94,7 +100,7 @@ class Objective(nn.Module):
 
     def _hidden_of_examples(self, batch: MicroBatch, packing: Packing) -> Tensor:
         if self._packs:
-            self._packed.lengths = packing.lengths
+            self._packed.expect(packing.lengths)
             return self.model(batch.inputs, packing.positions, self._packed_attends)[0]
         hidden = []
         for example in torch.arange(batch.inputs.size(1)).split(list(packing.lengths)):

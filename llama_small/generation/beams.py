@@ -46,8 +46,8 @@ def beam_search(
         if not beams or (len(finished) == width and beams[0][0] / divisor <= finished[-1][0]):
             break
         width_now = min(len(beams), len(earlier))
-        beams, sources = beams[:width_now], sources[:width_now]
-        decoder.rearrange(sources)
+        beams = beams[:width_now]
+        decoder.rearrange(sources[:width_now])
         for row, (_, ids) in enumerate(beams):
             decoder.append(row, ids[-1])
     return [ids for _, ids in finished]

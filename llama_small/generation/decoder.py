@@ -39,7 +39,8 @@ class Decoder:
         self._device = self._model.frequencies.device
         self._context = architecture.context
         layers = len(self._model.layers) if isinstance(self._model, Llama) else architecture.layers
-        self._cache = KvCache(architecture, layers, len(prompts), self._device)
+        dtype = torch.float32 if isinstance(self._model, Llama) else self._model.attention_dtype
+        self._cache = KvCache(architecture, layers, len(prompts), self._device, dtype)
         self._windows: list[list[int]] = [[] for _ in prompts]  # what the model sees of each sequence
         self._uncached: set[int] = set()
         for row, prompt in enumerate(prompts):
@@ -82,7 +83,8 @@ class Decoder:
         waiting = sorted(first_with.values(), key=lambda row: -len(self._windows[row]))
         while waiting and (length := len(self._windows[waiting[0]]) - 1):
             count = max(1, PREFILL_TOKENS // length)
-            rows, waiting = waiting[:count], waiting[count:]
+            rows = waiting[:count]
+            waiting = waiting[count:]
             # Causal attention never looks at the padding, and later tokens overwrite it.
             padded = [(self._windows[row] + [0] * length)[:length] for row in rows]
             self._model(self._tensor(padded), None, self._cache.filling(rows, length))

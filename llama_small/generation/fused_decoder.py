@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from llama_small.errors import UserError
 from llama_small.execution.hardware import Hardware
 from llama_small.generation.matmuls import Product, product_with
 from llama_small.model.attention import Attend
@@ -33,7 +34,9 @@ class FusedLlama:
         self._embedding = model.embed_tokens.weight.detach().to(hardware.device)
         self._smallest_length = torch.tensor(shape.dim * shape.norm_eps, device=hardware.device).sqrt()
         self._blocks = [self._fused(block) for block in model.layers]
-        self.logits = self._product(model.head_layer.weight, after=model.norm)
+        self._head = self._product(model.head_layer.weight, after=model.norm)
+        # And of the KV cache, which is what fills a GPU. A CPU attends faster in fp32.
+        self.attention_dtype = torch.float32 if hardware.device.type == "cpu" else hardware.dtype
 
     def __call__(self, tokens: Tensor, positions: Tensor | None, attends: Sequence[Attend]) -> Tensor:
         shape = self.architecture
@@ -45,11 +48,18 @@ class FusedLlama:
         for block, attend in zip(self._blocks, attends, strict=True):
             heads = block.qkv(self._unit(x)).float().view(*tokens.shape, -1, shape.head_dim).transpose(1, 2)
             heads[:, : -shape.kv_heads].view(torch.complex64).mul_(rotations)
+            heads = heads.to(self.attention_dtype)
             q, k, v = heads.split_with_sizes([shape.heads, shape.kv_heads, shape.kv_heads], 1)
             x = x + block.output(attend(q, k, v).transpose(1, 2).flatten(2))
             gate, up = block.gate_and_up(self._unit(x)).chunk(2, -1)
             x = x + block.down(F.silu(gate) * up)
         return self._unit(x)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self._head(hidden)
+        if logits.dtype == torch.float16 and not logits.isfinite().all():
+            raise UserError("this model's values are too large for fp16. Pass --precision fp32.")
+        return logits
 
     def _unit(self, x: Tensor) -> Tensor:
         """What is left of RMSNorm."""

@@ -11,6 +11,7 @@ from llama_small.config.generation_settings import GenerationSettings
 from llama_small.console import say
 from llama_small.errors import UserError
 from llama_small.execution.hardware import Hardware
+from llama_small.execution.memory import out_of_memory_named
 from llama_small.generation.batching import Ending, Update, generate, in_order
 from llama_small.generation.decoder import Predictor, checked_predictor
 from llama_small.generation.fused_decoder import FusedLlama
@@ -36,17 +37,19 @@ class Generator:
         self.tokenizer = stored.tokenizer
         self._name = stored.name
         self.has_template = isinstance(self.tokenizer, JsonTokenizer) and bool(self.tokenizer.chat_template)
-        if stored.is_plain:
-            self.predictor = Predictor(FusedLlama(stored.model(), hardware))
-        else:
-            self.predictor = checked_predictor(stored.model().to(hardware.device, torch.float32))
+        with out_of_memory_named("Use a smaller model, or another --device."):
+            if stored.is_plain:
+                self.predictor = Predictor(FusedLlama(stored.model(), hardware))
+            else:
+                self.predictor = checked_predictor(stored.model().to(hardware.device, torch.float32))
 
     def stream(
         self, prompts: Iterable[Prompt], settings: GenerationSettings, raw: bool = False
     ) -> Iterator[Update]:
         """Each prompt's samples in turn. `raw` continues the text itself, whatever template the model has."""
         ids = (self.encode(prompt, raw) for prompt in prompts)
-        return in_order(generate(self.predictor, self.tokenizer, ids, settings))
+        with out_of_memory_named("Pass a smaller --batch-size, --num-beams or --max-new-tokens."):
+            yield from in_order(generate(self.predictor, self.tokenizer, ids, settings))
 
     def complete(
         self, prompts: Iterable[Prompt], settings: GenerationSettings, raw: bool = False

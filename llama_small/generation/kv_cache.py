@@ -15,10 +15,12 @@ SPARE_POSITIONS = 128
 
 
 class KvCache:
-    def __init__(self, architecture: Architecture, layers: int, rows: int, device: torch.device) -> None:
+    def __init__(
+        self, architecture: Architecture, layers: int, rows: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
         # For each layer: (keys or values, row, KV head, position, head_dim).
         shape = (2, rows, architecture.kv_heads, 0, architecture.head_dim)
-        self._layers = [torch.zeros(shape, device=device) for _ in range(layers)]
+        self._layers = [torch.zeros(shape, device=device, dtype=dtype) for _ in range(layers)]
         self._context = architecture.context
         self._device = device
 
@@ -43,7 +45,7 @@ class KvCache:
             rows, places = torch.tensor([range(len(positions)), positions], device=self._device)
             is_later = torch.arange(length, device=self._device) > places.view(-1, 1, 1, 1)
             place = (rows, slice(None), places)
-            mask = torch.where(is_later, -torch.inf, 0)
+            mask = torch.where(is_later, -torch.inf, 0).to(self._layers[0].dtype)
         return [partial(_attend_next, layer, length, place, mask) for layer in self._layers]
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -58,7 +60,9 @@ class KvCache:
         if (room := self._layers[0].size(3)) < length:
             more = min(self._context, length + max(SPARE_POSITIONS, length // 4)) - room
             for index, layer in enumerate(self._layers):
-                self._layers[index] = F.pad(layer, (0, 0, 0, more))
+                # Not F.pad, which corrupts five-dimensional tensors on MPS.
+                spare = layer.new_zeros(*layer.shape[:3], more, layer.size(4))
+                self._layers[index] = torch.cat([layer, spare], dim=3)
 
 
 def _attend_next(

@@ -1,7 +1,7 @@
 """Products of a few rows with a fixed weight, which cost what it takes to read the weight."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import torch
 import torch.nn.functional as F
@@ -15,21 +15,33 @@ SHORTEST_STREAMED_ROW = 512
 
 def product_with(weight: Tensor, may_round: bool) -> Product:
     """`may_round` lets an fp32 weight be kept in fp16, which halves the reading. Sums stay in fp32."""
-    if weight.is_cpu and torch.backends.mkldnn.is_available():
-        if weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            return _Packed(weight)
-        if weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-            return _halved(weight) if may_round and _can_halve(weight) else _Packed(weight)
+    if not weight.is_cpu:
+        return partial(_plain, weight)
+    is_x86_fp32 = weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if is_x86_fp32 and may_round and _fits_fp16(weight) and _works(_halved, weight.dtype):
+        return _halved(weight)
+    if (is_x86_fp32 or weight.dtype == torch.bfloat16) and _works(_Packed, weight.dtype):
+        return _Packed(weight)
     return partial(_plain, weight)
+
+
+@cache
+def _works(route: Callable[[Tensor], Product], dtype: torch.dtype) -> bool:
+    """The faster routes call private kernels, which a CPU or a release of torch may lack."""
+    weight = torch.arange(12, dtype=dtype).view(3, 4)
+    x = torch.ones(2, 4)
+    try:
+        return torch.equal(route(weight)(x), _plain(weight, x))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 def _plain(weight: Tensor, x: Tensor) -> Tensor:
     return F.linear(x.to(weight.dtype), weight)
 
 
-def _can_halve(weight: Tensor) -> bool:
-    has_kernel = torch.backends.quantized.engine in ("x86", "fbgemm")
-    return has_kernel and float(max(weight.max(), -weight.min())) <= torch.finfo(torch.float16).max
+def _fits_fp16(weight: Tensor) -> bool:
+    return float(max(weight.max(), -weight.min())) <= torch.finfo(torch.float16).max
 
 
 def _halved(weight: Tensor) -> Product:
@@ -48,7 +60,8 @@ class _Packed:
             return F.linear(x, self._weight)
         if len(x) > 1 or not self._streams:
             return torch.ops.mkldnn._linear_pointwise.default(x, self._packed, None, "none", [], "")
-        was_enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+        was_enabled = torch.backends.mkldnn.enabled
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         try:
             return F.linear(x, self._weight)
         finally:

@@ -23,8 +23,8 @@ def attend_causally(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= LONGEST_PLAIN:
         return _attend_in_blocks(q, k.flatten(0, 1).contiguous(), v.flatten(0, 1).contiguous())
     group = q.size(1) // k.size(1)
-    # Of CUDA's kernels that never hold all the scores, the one for fp32 can't group queries.
-    if q.is_cuda and q.dtype == torch.float32:
+    # Of CUDA's kernels that never hold all the scores, the one for fp32 and older GPUs can't group queries.
+    if q.is_cuda and q.dtype != torch.bfloat16 and group > 1:
         k = k.repeat_interleave(group, dim=1)
         v = v.repeat_interleave(group, dim=1)
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) > k.size(1))
@@ -34,6 +34,9 @@ class PackedAttention:
     """Examples lie end to end, and each attends to itself. A mask would cost the square of their total."""
 
     lengths: Sequence[int] = ()
+
+    def expect(self, lengths: Sequence[int]) -> None:
+        self.lengths = lengths
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         examples = (part.split_with_sizes(self.lengths, dim=2) for part in (q, k, v))
@@ -72,7 +75,10 @@ def _softmax(scores: Tensor) -> Tensor:
 
 @torch.library.custom_op("llama_small::softmax_backward", mutates_args=())
 def _softmax_backward(gradient: Tensor, weights: Tensor) -> Tensor:
-    return torch._softmax_backward_data(gradient, weights, -1, weights.dtype)
+    if kernel := getattr(torch, "_softmax_backward_data", None):
+        return kernel(gradient, weights, -1, weights.dtype)
+    products = gradient.float() * weights
+    return (products - weights * products.sum(-1, keepdim=True)).to(weights.dtype)
 
 
 def _keep_weights(ctx: Any, inputs: Any, output: Tensor) -> None:

@@ -21,6 +21,10 @@ CUDA_CHUNK_LOGITS = 1 << 28
 OTHER_CHUNK_LOGITS = 1 << 26
 CACHED_LOGITS = 1 << 19  # what stays in a CPU's inner cache
 CACHED_TOKENS = 256  # whose logits stay in its outer one
+ALIGNED_VOCABULARY = 8  # A GPU's fast kernels need a multiple of this.
+# fp16 spans 6e-8 to 65,504. A softmax is scaled to this total, and the head's gradient to this many tokens'.
+FP16_TOTAL = 64
+FP16_TOKENS = 1024
 
 
 def chunk_logits(device: torch.device) -> int:
@@ -69,6 +73,10 @@ class FusedLoss:
         self, hidden: Tensor, head: Tensor, targets: Tensor, offsets: Tensor | None = None
     ) -> Tensor:
         """The summed loss, for training. `offsets` are added to every token's logits."""
+        if not head.is_cpu and (spare := -len(head) % ALIGNED_VOCABULARY):
+            offsets = hidden.new_zeros(len(head)) if offsets is None else offsets
+            offsets = F.pad(offsets, (0, spare), value=-torch.inf)
+            head = F.pad(head, (0, 0, 0, spare))
         return _PrecomputedGradients.apply(self._with_gradients, hidden, head, targets, offsets)
 
     @torch.no_grad()
@@ -92,6 +100,8 @@ class FusedLoss:
         hidden_grad = torch.empty_like(hidden)
         head_grad = torch.zeros_like(head, dtype=self.dtype) if head.requires_grad else None
         head = head.to(self.dtype)
+        is_fp16 = self.dtype == torch.float16
+        shrinkage = min(1, FP16_TOKENS / max(1, len(hidden))) if is_fp16 else 1
         for chunk, logits in self._chunks(hidden.to(self.dtype), head, chunk_logits(hidden.device)):
             is_scored = targets[chunk, None] >= 0
             target = targets[chunk, None].clamp(min=0)
@@ -101,23 +111,34 @@ class FusedLoss:
             top, total = self._exponentiate_(logits, offsets)
             loss += torch.where(is_scored, total.log() + top - target_logit, 0).sum()
             # The buffer becomes total * (softmax - one-hot). Dividing the small operands saves a pass.
-            tokens = torch.arange(len(logits), device=logits.device)[:, None]
-            logits[tokens, target] = ((target_logit - top).exp() - total).to(self.dtype)
+            at_target = (target_logit - top).exp() - total
             weight = is_scored / total
+            if is_fp16:
+                factor = FP16_TOTAL / total
+                logits *= factor
+                at_target *= factor
+                weight /= factor
+            tokens = torch.arange(len(logits), device=logits.device)[:, None]
+            logits[tokens, target] = at_target.to(self.dtype)
             torch.mul(logits @ head, weight, out=hidden_grad[chunk])
             if head_grad is not None:
-                head_grad.addmm_(logits.T, (hidden[chunk] * weight).to(self.dtype))
+                head_grad.addmm_(logits.T, (hidden[chunk] * weight).to(self.dtype), alpha=shrinkage)
+        if head_grad is not None and is_fp16:
+            head_grad = head_grad.float().div_(shrinkage)
         return loss, hidden_grad, head_grad
 
     def _chunks(self, hidden: Tensor, head: Tensor, most_logits: int) -> Iterator[tuple[slice, Tensor]]:
         count = max(1, math.ceil(len(hidden) * len(head) / most_logits))
         size = max(1, math.ceil(len(hidden) / count))
+        buffer = self._buffer
+        if len(buffer) < size * len(head):
+            buffer = hidden.new_empty(size * len(head))
         # A GPU's allocator reuses the memory by itself, and a CUDA graph must own what it writes to.
-        if not hidden.is_cpu or len(self._buffer) < size * len(head):
-            self._buffer = hidden.new_empty(size * len(head))
+        if hidden.is_cpu:
+            self._buffer = buffer
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
-            logits = self._buffer[: len(hidden[chunk]) * len(head)].view(-1, len(head))
+            logits = buffer[: len(hidden[chunk]) * len(head)].view(-1, len(head))
             yield chunk, torch.mm(hidden[chunk], head.T, out=logits).detach()
 
 

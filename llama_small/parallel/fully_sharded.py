@@ -22,7 +22,7 @@ class FullySharded(Layout):
 
     def place(self, model: Llama) -> None:
         shapes = {name: weight.shape for name, weight in model.named_parameters()}
-        self.shards = Shards(dict.fromkeys(shapes, 0), shapes, dist.group.WORLD)
+        self.shards = Shards(dict.fromkeys(shapes, 0), shapes, dist.group.WORLD, self.world.size)
         for block in model.layers:
             fully_shard(block, mesh=self._mesh)
 

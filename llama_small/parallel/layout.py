@@ -14,7 +14,7 @@ from llama_small.parallel.world import World
 class Layout:
     def __init__(self, world: World) -> None:
         self.world = world
-        self.shards = Shards()
+        self.shards = Shards(ranks=world.size)
         # Ranks that see different sequences. Their gradients are averaged.
         self.data_rank = world.rank
         self.data_size = world.size

@@ -1,4 +1,4 @@
-"""fairscale's model parallelism: neighbouring ranks share each layer and see the same rows."""
+"""fairscale's model parallelism: neighbouring ranks share each layer and see the same sequences."""
 
 import contextlib
 import io
@@ -24,12 +24,13 @@ class TensorParallel(Layout):
                 initialize.initialize_model_parallel(size)
         self._group = initialize.get_model_parallel_group()
         self.data_group = initialize.get_data_parallel_group()
-        self.data_rank, self.data_size = self.data_group.rank(), self.data_group.size()
+        self.data_rank = self.data_group.rank()
+        self.data_size = self.data_group.size()
 
     def place(self, model: Llama) -> None:
         shapes = {name: weight.shape for name, weight in model.named_parameters()}
         dims = {name: dim for name in shapes if (dim := _split_dim(name)) is not None}
-        self.shards = Shards(dims, shapes, self._group)
+        self.shards = Shards(dims, shapes, self._group, self.world.size)
         for name in dims:
             path = name.removesuffix(".weight")
             part = self.shards.part(name, model.get_parameter(name).detach())
@@ -42,7 +43,8 @@ class TensorParallel(Layout):
         # Each rank scores its share of the tokens, so both gradients are sums over the ranks.
         head = mappings.copy_to_model_parallel_region(mappings.gather_from_model_parallel_region(head))
         hidden = mappings.copy_to_model_parallel_region(hidden)
-        size, rank = self._group.size(), self._group.rank()
+        size = self._group.size()
+        rank = self._group.rank()
         return hidden.tensor_split(size)[rank], head, targets.tensor_split(size)[rank]
 
 

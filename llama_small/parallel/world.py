@@ -82,7 +82,8 @@ class World:
 @contextmanager
 def join_world(device_type: str) -> Iterator[World]:
     """One process opens no port and makes no process group."""
-    device, size = torch.device(device_type), launched_size()
+    device = torch.device(device_type)
+    size = launched_size()
     if device_type == "cuda":
         if local_size() > torch.cuda.device_count():
             raise UserError(f"{local_size()} processes can't share {torch.cuda.device_count()} GPUs.")
@@ -91,17 +92,21 @@ def join_world(device_type: str) -> Iterator[World]:
     if size == 1:
         yield World(device)
         return
-    if device_type == "mps":
-        raise UserError("--device mps runs as one process. Drop --nproc-per-node.")
     # torchrun sets one thread for each of several processes, which would idle most of a large CPU.
     if device_type == "cpu" and os.environ.get("OMP_NUM_THREADS") == "1" and local_size() > 1:
         torch.set_num_threads(max(1, usable_cores() // local_size()))
     store, rank, _ = next(dist.rendezvous("env://"))
     attempt = dist.PrefixStore(f"attempt-{_attempt_number(store, rank, size)}", store)
-    dist.init_process_group(
-        "nccl" if device_type == "cuda" else "gloo", store=attempt, rank=rank, world_size=size
-    )
-    world = World(device, rank, size, control=dist.new_group(backend="gloo", timeout=PATIENCE))
+    try:
+        dist.init_process_group(
+            "nccl" if device_type == "cuda" else "gloo", store=attempt, rank=rank, world_size=size
+        )
+        world = World(device, rank, size, control=dist.new_group(backend="gloo", timeout=PATIENCE))
+    except RuntimeError as error:
+        raise UserError(
+            f"the processes can't reach each other ({str(error).splitlines()[0]}). If a machine's name "
+            "resolves to its loopback address, set GLOO_SOCKET_IFNAME to its network interface, such as eth0."
+        ) from error
     yield world
     world.largest(0)  # No rank leaves while another still needs it.
     dist.destroy_process_group()
@@ -117,7 +122,8 @@ def _attempt_number(store: dist.Store, rank: int, size: int) -> int:
         attempt = int(store.get(f"answer-{store.add('tickets', 1)}"))
         store.add(f"joined-{attempt}", 1)
         return attempt
-    attempt, answered = store.add("attempts", 1), 0
+    attempt = store.add("attempts", 1)
+    answered = 0
     deadline = time.monotonic() + JOINING_SECONDS
     while store.add(f"joined-{attempt}", 0) < size - 1:
         if answered < store.add("tickets", 0):

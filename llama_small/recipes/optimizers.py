@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from llama_small.data.vocabulary import Vocabulary
+from llama_small.execution.foreach import each
 from llama_small.parallel.shards import Shards
 
 Tensors = Mapping[str, Tensor]
@@ -28,7 +30,7 @@ NEWTON_SCHULZ = [
     (2.8234, -2.0725, 0.4493),
 ]
 CACHED_ENTRIES = 1 << 19
-LARGEST_STACK = 1 << 23  # entries orthogonalized at once
+LARGEST_STACK = 1 << 23  # entries that a rank orthogonalizes at once
 
 
 class Trained(NamedTuple):
@@ -78,6 +80,9 @@ class AdamW(Optimizer):
 
     def step(self, gradients: Tensors, step: int, lr_scale: float, failed: Tensor) -> None:
         mine = [gradients[name] for name in self.weights]
+        if failed.is_mps and failed:  # The kernel for MPS can't skip a step by itself.
+            each("zero_", mine)
+            return
         adamw(
             list(self.weights.values()),
             mine,
@@ -95,7 +100,7 @@ class AdamW(Optimizer):
             eps=1e-8,
             maximize=False,
         )
-        torch._foreach_zero_(mine)
+        each("zero_", mine)
 
 
 @dataclass
@@ -118,6 +123,7 @@ class RowAdam(Optimizer):
             if self.groups is not None:
                 self.state["group_variance"][name] = weight.new_zeros(int(self.groups.max()) + 1)
                 self.groups = self.groups.to(weight.device)
+                self._all_members = _members(self.groups, len(self.state["group_variance"][name]))
 
     def step(self, gradients: Tensors, step: int, lr_scale: float, failed: Tensor) -> None:
         scale = -lr_scale * (1 - failed)
@@ -132,27 +138,33 @@ class RowAdam(Optimizer):
             gradients[name].zero_()
 
     def _add_update(self, table: Tensor, name: str, gradient: Tensor, step: int, scale: Tensor) -> None:
-        row_scales, is_used = self._scales(gradient, self.state["variance"][name], step)
+        squares = _mean_squares(gradient)
+        factors = self._factors(squares, self.state["variance"][name], step) * (scale * self.lr)
         # A row without a gradient doesn't move. On a GPU, finding such rows would make the host wait.
-        rows = is_used.nonzero()[:, 0] if table.is_cpu else torch.arange(len(table), device=table.device)
-        gradient = _finite_(gradient.index_select(0, rows))
+        rows = (squares > 0).nonzero()[:, 0] if table.is_cpu else None
+        gradient = _finite_(gradient if rows is None else gradient.index_select(0, rows))
         if self.groups is not None:
-            group_variance = self.state["group_variance"][name]
-            sums = _group_sums(gradient, self.groups[rows], len(group_variance))
-            group_scales, _ = self._scales(sums, group_variance, step)
-            group_updates = _finite_(sums.mul_(group_scales * (scale * self.group_lr)))
+            variance = self.state["group_variance"][name]
+            members, starts = (
+                self._all_members if rows is None else _members(self.groups[rows], len(variance))
+            )
+            sums = F.embedding_bag(members, gradient, starts, mode="sum")
+            group_factors = self._factors(_mean_squares(sums), variance, step) * (scale * self.group_lr)
+            group_updates = _finite_(sums.mul_(group_factors))
             # A CPU takes a few rows at a time, which stay in its cache.
             size = CACHED_ENTRIES // table.size(1) if table.is_cpu else len(table)
             for some_rows, their_groups in zip(table.split(size), self.groups.split(size), strict=True):
                 some_rows.add_(F.embedding_bag(their_groups, group_updates, mode="sum"))
-        table.index_add_(0, rows, gradient.mul_(row_scales[rows] * (scale * self.lr)))
+        if rows is None:
+            table.addcmul_(gradient, factors)
+        else:
+            table.index_add_(0, rows, gradient.mul_(factors[rows]))
 
-    def _scales(self, gradient: Tensor, variance: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        """Adam's factor for each row, and whether the row has a gradient."""
-        squares = torch.linalg.vector_norm(gradient, dim=1).square_() / gradient.size(1)
+    def _factors(self, squares: Tensor, variance: Tensor, step: int) -> Tensor:
+        """Adam's factor for each row."""
         variance.lerp_(squares, 1 - self.beta2)
         unbiased = variance / (1 - self.beta2 ** (step + 1))
-        return _finite_((unbiased + 1e-24).rsqrt_())[:, None], squares > 0
+        return _finite_((unbiased + 1e-24).rsqrt_())[:, None]
 
 
 @dataclass
@@ -166,29 +178,30 @@ class Muon(Optimizer):
 
     def __post_init__(self) -> None:
         self.state = {"momentum": self._zeros()}
-        by_shape = defaultdict(list)
+        alike = defaultdict(list)
         for name, weight in self.weights.items():
-            by_shape[self.shards.whole_shape(name, weight)].append(name)
+            alike[self.shards.whole_shape(name, weight), self.shards.split_dims.get(name)].append(name)
         self._stacks = []
-        for shape, names in by_shape.items():
-            size = max(1, LARGEST_STACK // shape.numel())
+        for (shape, _), names in alike.items():
+            size = self.shards.ranks * max(1, LARGEST_STACK // shape.numel())
             self._stacks += [names[start : start + size] for start in range(0, len(names), size)]
 
     def step(self, gradients: Tensors, step: int, lr_scale: float, failed: Tensor) -> None:
         lr = self.lr * lr_scale * (1 - failed)
+        mine = [gradients[name] for name in self.weights]
+        momenta = list(self.state["momentum"].values())
+        each("lerp_", momenta, mine, 1 - self.momentum)
+        each("lerp_", mine, momenta, self.momentum)
+        each("mul_", list(self.weights.values()), 1 - lr * self.weight_decay)
         for names in self._stacks:
-            weights = [self.weights[name] for name in names]
-            mine = [gradients[name] for name in names]
-            momenta = [self.state["momentum"][name] for name in names]
-            torch._foreach_lerp_(momenta, mine, 1 - self.momentum)
-            torch._foreach_lerp_(mine, momenta, self.momentum)
-            # Orthogonalizing a shard would be another algorithm.
-            stack = torch.stack([self.shards.whole(name, gradients[name]) for name in names])
-            updates = _finite_(orthogonalize(stack, self.dtype).float())
+            # Orthogonalizing a shard would be another algorithm, so the ranks share out whole matrices.
+            stack = self.shards.whole_stack({name: gradients[name] for name in names})
+            updates = _finite_(
+                self.shards.shared_out(partial(orthogonalize, dtype=self.dtype), stack).float()
+            )
             updates *= lr * math.sqrt(max(1, stack.size(1) / stack.size(2)))
-            torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
-            torch._foreach_sub_(weights, list(map(self.shards.part, names, updates)))
-            torch._foreach_zero_(mine)
+            each("sub_", [self.weights[name] for name in names], list(map(self.shards.part, names, updates)))
+        each("zero_", mine)
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -204,13 +217,17 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
-def _group_sums(rows: Tensor, groups: Tensor, count: int) -> Tensor:
+def _mean_squares(gradient: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(gradient, dim=1).square_() / gradient.size(1)
+
+
+def _members(groups: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The rows of each group in turn, and where each group's begin. Group 0 gets none."""
     # Sorted, not scattered: every rank must add in the same order, or their weights would drift apart.
     ascending, order = groups.flatten().sort(stable=True)
-    starts = torch.searchsorted(ascending, torch.arange(count, device=rows.device))
-    sums = F.embedding_bag(order // groups.size(1), rows, starts, mode="sum")
-    sums[0].zero_()
-    return sums
+    is_member = ascending > 0
+    starts = torch.searchsorted(ascending[is_member], torch.arange(count, device=groups.device))
+    return order[is_member] // groups.size(1), starts
 
 
 def _finite_(update: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ def whole_weights(trainer: Trainer) -> dict[str, Tensor]:
 
 def whole_optimizer_state(trainer: Trainer) -> dict[str, Tensor]:
     saved = {key: part for optimizer in trainer.optimizers for key, part in optimizer.saved().items()}
+    saved |= trainer.guard.state
     return _gathered(trainer, {key: (_weight_of(key), part) for key, part in saved.items()})
 
 
@@ -72,6 +73,7 @@ def restore(trainer: Trainer, folder: Path, step: int) -> None:
     mine = {key: shards.part(_weight_of(key), whole) for key, whole in saved.items()}
     for optimizer in trainer.optimizers:
         optimizer.restore(mine)
+    trainer.guard.restore(saved)
     trainer.step = step
 
 

@@ -12,7 +12,6 @@ from llama_small import storage
 from llama_small.errors import UserError
 from llama_small.file_names import CONFIG_FILE, METRICS_FILE, TENSORBOARD
 from llama_small.run.board import Board
-from llama_small.storage import fingerprint
 
 NOT_CURVES = ("step", "tokens", "time", "seconds", "loss_is_estimate")
 
@@ -42,15 +41,15 @@ class Metrics:
             self._wandb.log(curves | {"step": event["step"]})
 
     def record_sample(self, text: str, step: int) -> None:
-        from torch.utils.tensorboard.summary import text as text_summary  # Slow to import.
+        from tensorboard.plugins.text.summary_v2 import text_pb  # Slow to import.
 
         # TensorBoard renders Markdown. In an indented block, the model's words stay text.
         block = textwrap.indent("\n".join(text.splitlines()), "    ", lambda line: True)
-        self._board.add(text_summary("sample", block), step)
+        self._board.add(text_pb("sample/text_summary", block), step)
 
-    def close(self) -> None:
+    def close(self, is_finished: bool = True) -> None:
         if self._wandb:
-            self._wandb.finish()
+            self._wandb.finish(exit_code=0 if is_finished else 1)
 
 
 def _start_wandb(project: str, run_folder: Path) -> Any:
@@ -58,11 +57,13 @@ def _start_wandb(project: str, run_folder: Path) -> Any:
     import wandb
 
     config = storage.read_json(run_folder / CONFIG_FILE)
+    # W&B never takes an id twice, so the id lives and dies with the folder, where wandb notes it.
+    attempts = sorted(run_folder.glob("wandb/*run-*_*-*"))
     try:
         run = wandb.init(
             project=project,
             name=run_folder.resolve().name,
-            id=fingerprint(config),
+            id=attempts[-1].name.partition("_")[2].partition("-")[2] if attempts else None,
             resume="allow",
             dir=run_folder,
             config=config["settings"],

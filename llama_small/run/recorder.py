@@ -16,6 +16,7 @@ from torch import Tensor
 from llama_small.config.generation_settings import GenerationSettings
 from llama_small.console import Progress, say, short
 from llama_small.errors import DivergedError
+from llama_small.file_names import BEST
 from llama_small.generation.batching import generate
 from llama_small.generation.decoder import Predictor, checked_predictor
 from llama_small.model.building import model_with
@@ -57,7 +58,8 @@ class Recorder:
         self._tokens += stats.tokens
         self._progress.advance(1)
         # Reading the flag is free on a CPU. A GPU is asked at the next log.
-        if self._trainer.failed.is_cpu and self._trainer.failed:
+        failed = self._trainer.guard.failed
+        if failed.is_cpu and failed:
             self.log()
 
     def log(self) -> None:
@@ -67,11 +69,17 @@ class Recorder:
         if not steps:
             return
         step = self._trainer.step
-        values = torch.stack([torch.stack([stats.loss, stats.grad_norm]) for stats in steps]).cpu()
-        if self._trainer.failed:
-            first = step - len(steps) + 1 + int(values.isfinite().all(1).int().argmin())
-            raise self._diverged(f"the loss or gradient of step {first:,} is not finite")
-        loss, grad_norm = values.mean(0).tolist()
+        values = torch.stack([torch.stack([one.loss, one.grad_norm, one.skipped]) for one in steps]).cpu()
+        loss, grad_norm, skipped_share = values.mean(0).tolist()
+        if self._trainer.guard.failed:
+            last_skipped = int(values[:, 2].flip(0).cumprod(0).sum())
+            raise self._diverged(f"the loss or gradient of step {step + 1 - last_skipped:,} is not finite")
+        if 0 < skipped_share < 1:  # A step that overflowed in fp16 has no norm.
+            grad_norm /= 1 - skipped_share
+        scaling = {}
+        if self._trainer.guard.state:
+            scaling["loss_scale"] = float(self._trainer.guard.loss_scale)
+            scaling["skipped_steps"] = round(skipped_share * len(steps))
         is_estimate = any(stats.is_sampled for stats in steps)
         tokens_per_second = self._speed.lap(sum(stats.tokens for stats in steps))
         shown_loss = f"{loss:.3f} (estimate)" if is_estimate else f"{loss:.3f}"
@@ -83,6 +91,7 @@ class Recorder:
             grad_norm=grad_norm,
             tokens_per_second=tokens_per_second,
             mfu=tokens_per_second * flops_per_token(self._plan, step - 1) / self._peak_flops,
+            **scaling,
         )
 
     def validate(self, check: Check) -> None:
@@ -105,6 +114,11 @@ class Recorder:
             self._record(**validation.as_event())
             self._state.validated_step = step
             self._state.scores = scores
+
+    def snapshot(self) -> None:
+        with self._between_steps():
+            trained = whole_weights(self._trainer)
+            self._world.on_main(lambda: self._folder.save_snapshot(trained, self._trainer.step))
 
     def checkpoint_is_overdue(self) -> bool:
         return bool(self._world.largest(int(time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS)))
@@ -132,7 +146,7 @@ class Recorder:
     def close(self) -> None:
         self._progress.close()
         if self._metrics:
-            self._metrics.close()
+            self._metrics.close(is_finished=bool(self._folder.summary()))
 
     def _save(self, on_main: Callable[[Callable[[], None]], None]) -> None:
         step = self._trainer.step
@@ -182,12 +196,18 @@ class Recorder:
     def _keep_and_sample(self, trained: dict[str, Tensor], scores: dict[str, float]) -> None:
         step = self._trainer.step
         weights = self._experiment.whole_model(trained)
-        self._folder.keep_if_best(weights, step, scores)
+        self._keep_if_best(weights, step, scores)
         self._state.sample = self._sample(
             weights, LAST_SAMPLE_TOKENS if step == self._plan.steps else SAMPLE_TOKENS
         )
         if self._metrics:
             self._metrics.record_sample(self._state.sample, step)
+
+    def _keep_if_best(self, weights: dict[str, Tensor], step: int, scores: dict[str, float]) -> None:
+        try:
+            self._folder.keep_if_best(weights, step, scores)
+        except PermissionError as error:  # Windows can't replace a file that another program has open.
+            say(f"{self._folder.path / BEST} can't take step {step:,} ({error}). Close what is using it.")
 
     def _sample(self, weights: dict[str, Tensor], length: int) -> str:
         data = self._experiment.data
@@ -197,8 +217,9 @@ class Recorder:
         return data.tokenizer.decode([*data.sample_prompt, *(update.token for update in updates)])
 
     def _diverged(self, cause: str) -> DivergedError:
+        advice = f"Try a --lr below {self._plan.lr:g}, or a longer --warmup."
+        if self._trainer.hardware.dtype == torch.float16:
+            advice += " If the model's values are too large for fp16, --precision fp32 helps."
         return DivergedError(
-            f"the run diverged: {cause}",
-            f"What {self._folder.path} holds is from before that. "
-            f"Try a --lr below {self._plan.lr:g}, or a longer --warmup.",
+            f"the run diverged: {cause}", f"What {self._folder.path} holds is from before that. {advice}"
         )

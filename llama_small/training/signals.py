@@ -9,6 +9,9 @@ from typing import Self
 from llama_small.errors import UserError
 from llama_small.parallel.world import World
 
+# SIGBREAK is Windows' Ctrl-Break, the only signal that one process can send to another there.
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+
 
 class StoppedError(UserError):
     def __init__(self, signal_number: int) -> None:
@@ -38,9 +41,7 @@ class StopRequests:
         self.received = number
 
     def __enter__(self) -> Self:
-        names = (
-            ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
-        )
+        names = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
         numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
         # nohup ignores SIGHUP on purpose.
         heeded = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,12 @@ from llama_small.data.batches import IGNORED, Batch
 from llama_small.data.shuffle import keyed
 from llama_small.errors import UserError
 from llama_small.evaluation.likelihood import Validation, validate
+from llama_small.execution.compiling import compile_failures_named
 from llama_small.execution.cuda_graphs import Replayed, is_worth_replaying
+from llama_small.execution.foreach import each
+from llama_small.execution.guard import make_guard
 from llama_small.execution.hardware import Hardware
+from llama_small.execution.memory import MicroBatchSize
 from llama_small.execution.micro_batches import MicroBatch, my_micro_batches
 from llama_small.execution.objective import Objective
 from llama_small.model.building import weights_of
@@ -33,6 +38,7 @@ class StepStats(NamedTuple):
 
     loss: Tensor
     grad_norm: Tensor
+    skipped: Tensor  # 1 if the step left the weights as they were
     is_sampled: bool
     tokens: int
 
@@ -45,7 +51,7 @@ class Trainer:
         self.plan = plan = experiment.plan
         self.hardware = hardware
         self.layout = layout
-        self._micro_batch_tokens = round(micro_batch_size * plan.sequence_tokens)
+        self._micro_batch = MicroBatchSize(micro_batch_size, plan, layout.world)
 
         model = experiment.first_model(hardware.dtype)
         is_packed = bool(plan.example_tokens)
@@ -70,34 +76,35 @@ class Trainer:
 
         self.step = 0
         self.is_updating = False  # Meanwhile, the weights are those of no step.
-        # Becomes 1 at a non-finite loss or gradient. From then on, no step changes the weights.
-        self.failed = torch.zeros((), device=hardware.device)
+        self.guard = make_guard(hardware)
 
-        self._forward_backward: Callable[[MicroBatch, Tensor], Tensor] = self._eager_forward_backward
+        self._forward_backward: Callable[[MicroBatch, Tensor], Tensor] = partial(
+            _backpropagate, self._wrapped
+        )
         has_fixed_work = is_plain and self._objective.is_fused and not (recompute or is_packed)
-        block_flops = 6 * plan.architecture.block_weights * self._micro_batch_tokens
+        block_flops = 6 * plan.architecture.block_weights * self._micro_batch.tokens
         if has_fixed_work and layout.world.size == 1 and is_worth_replaying(hardware, block_flops):
-            self._forward_backward = Replayed(self._eager_forward_backward)
+            self._forward_backward = Replayed(self._forward_backward)
 
     def train_step(self, batch: Batch, lr_scale: float, check: Check = lambda: None) -> StepStats:
-        self._seed_torch()
-        loss, is_sampled = self.accumulate_gradients(batch, check)
+        loss, is_sampled = self._micro_batch.halved_until_it_fits(
+            lambda: self.accumulate_gradients(batch, check), undo=self._zero_gradients
+        )
         gradients = self.gradients()
-        norm = self.layout.shards.norm(gradients)
-        self.failed = torch.maximum(self.failed, (~(loss + norm).isfinite()).float())
+        norm, skip = self.guard.inspect(loss, self.layout.shards.norm(gradients), list(gradients.values()))
         if self.plan.clip:
-            torch._foreach_mul_(list(gradients.values()), (self.plan.clip / (norm + 1e-6)).clamp(max=1))
+            each("mul_", list(gradients.values()), (self.plan.clip / (norm + 1e-6)).clamp(max=1))
 
         self.is_updating = True
-        if not (self.failed.is_mps and self.failed):  # MPS's fused AdamW can't skip a step by itself.
-            for optimizer in self.optimizers:
-                optimizer.step(gradients, self.step, lr_scale, self.failed)
+        for optimizer in self.optimizers:
+            optimizer.step(gradients, self.step, lr_scale, skip)
         self.step += 1
         self.is_updating = False
-        return StepStats(loss, norm, is_sampled, batch.tokens)
+        return StepStats(loss, norm, skip, is_sampled, batch.tokens)
 
     def accumulate_gradients(self, batch: Batch, check: Check = lambda: None) -> tuple[Tensor, bool]:
         """Add the gradient of the batch's mean loss. Returns that loss, and whether it is an estimate."""
+        self._seed_torch()
         layout = self.layout
         sampling = {}
         if candidates := self._draw_candidates(batch):
@@ -106,10 +113,10 @@ class Trainer:
             sampling["offsets"] = self.hardware.to_device(candidates.offsets)
         # Divide by the step's targets over all ranks: a mean of micro-batch means overweights short examples.
         scored = max(1, int((batch.targets != IGNORED).sum()))
-        scale = torch.full((), layout.data_size / scored, device=self.hardware.device)
+        scale = self.guard.loss_scale * (layout.data_size / scored)
 
         total = torch.zeros_like(scale)
-        slices = my_micro_batches(batch, self._micro_batch_tokens, layout.data_rank, layout.data_size)
+        slices = my_micro_batches(batch, self._micro_batch.tokens, layout.data_rank, layout.data_size)
         for part in slices:
             check()
             keys = self._dropout_keys(part.places)
@@ -124,14 +131,13 @@ class Trainer:
     def validate(self, check: Check = lambda: None) -> Validation:
         data = self.experiment.data
         seq_len = self.plan.architecture.seq_len
-        return validate(
-            self._wrapped, data, seq_len, self._micro_batch_tokens, self.hardware, self.layout, check
+        size = self._micro_batch
+        return size.halved_until_it_fits(
+            lambda: validate(self._wrapped, data, seq_len, size.tokens, self.hardware, self.layout, check)
         )
 
-    def _eager_forward_backward(self, micro_batch: MicroBatch, scale: Tensor) -> Tensor:
-        loss: Tensor = self._wrapped(micro_batch)
-        (loss * scale).backward()
-        return loss.detach()
+    def _zero_gradients(self) -> None:
+        each("zero_", list(self.gradients().values()))
 
     def _make_optimizers(self) -> list[Optimizer]:
         weights = {name: self.weights[name] for name in self._parameters}
@@ -168,3 +174,10 @@ class Trainer:
         torch.default_generator.manual_seed(seed)
         if self.hardware.device.type != "cpu":
             torch.get_device_module(self.hardware.device).manual_seed(seed)
+
+
+def _backpropagate(objective: torch.nn.Module, micro_batch: MicroBatch, scale: Tensor) -> Tensor:
+    loss: Tensor = objective(micro_batch)
+    with compile_failures_named():  # The backward pass is compiled when it first runs.
+        (loss * scale).backward()
+    return loss.detach()

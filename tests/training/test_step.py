@@ -80,7 +80,7 @@ def test_a_batch_without_targets_leaves_the_weights_finite(small, recipe):
     batch = batches(0)
     batch.targets[:] = IGNORED
     trainer.train_step(batch, 1)
-    assert not trainer.failed
+    assert not trainer.guard.failed
     assert all(weight.isfinite().all() for weight in trainer.weights.values())
 
 
@@ -94,7 +94,7 @@ def test_a_non_finite_gradient_never_reaches_the_weights(small, recipe, poison):
         gradient[:5] = poison
     for step in (1, 2):
         trainer.train_step(batches(step), 1)
-    assert trainer.failed
+    assert trainer.guard.failed
     assert_close(trainer.weights, before, atol=0, rtol=0)
 
 

@@ -1,0 +1,95 @@
+"""Attention over packed examples in one call a layer. On a GPU, a call for each costs more than its work."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llama_small.config.architecture import Architecture
+from llama_small.execution.hardware import Hardware
+from llama_small.model import attention
+from llama_small.model.attention import PackedAttention
+from llama_small.model.probes import agree
+
+# Past this multiple of the real tokens, padding costs too much memory.
+MOST_PADDED = 3
+LONGEST_PROBE = 4096
+WIDEST_FLASH_HEAD = 128  # that every GPU with the kernel can also train
+
+
+def packed_attention(architecture: Architecture, hardware: Hardware, is_plain: bool) -> PackedAttention:
+    """The fastest form that works on this device and computes what `attention.py`, as written, does."""
+    if hardware.device.type == "cpu":
+        return PackedAttention()
+    forms: list[PackedAttention] = [PaddedAttention(hardware)]
+    if is_plain and hardware.dtype != torch.float32 and architecture.head_dim <= WIDEST_FLASH_HEAD:
+        forms.insert(0, VariableLengthAttention(hardware))
+    return next((form for form in forms if _is_faithful(form, architecture, hardware)), PackedAttention())
+
+
+class VariableLengthAttention(PackedAttention):
+    """Flash attention's kernel for sequences that lie end to end."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+
+    def expect(self, lengths: Sequence[int]) -> None:
+        super().expect(lengths)
+        self._bounds = self._hardware.to_device(np.cumsum([0, *lengths], dtype=np.int32))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn  # A prototype, which a release may move.
+
+        q, k, v = (part.squeeze(0).transpose(0, 1).contiguous() for part in (q, k, v))
+        if (group := q.size(1) // k.size(1)) > 1:  # torch 2.11 doesn't offer grouped queries here.
+            k = k.repeat_interleave(group, dim=1)
+            v = v.repeat_interleave(group, dim=1)
+        longest = max(self.lengths)
+        attended = varlen_attn(q, k, v, self._bounds, self._bounds, longest, longest, window_size=(-1, 0))
+        assert isinstance(attended, Tensor)
+        return attended.transpose(0, 1)[None]
+
+
+class PaddedAttention(PackedAttention):
+    """The examples as a batch of equal sequences. Causal attention never looks at the padding."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+
+    def expect(self, lengths: Sequence[int]) -> None:
+        super().expect(lengths)
+        sizes = np.array(lengths)[:, None]
+        positions = np.arange(max(lengths))
+        tokens = sizes.cumsum(0) - sizes + np.minimum(positions, sizes - 1)
+        self._tokens = self._hardware.to_device(tokens.ravel())
+        self._real_places = self._hardware.to_device(np.flatnonzero(positions < sizes))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if len(self._tokens) > MOST_PADDED * q.size(2):
+            return super().attend(q, k, v)
+        attended = attention.attend_causally(self._padded(q), self._padded(k), self._padded(v))
+        return attended.transpose(1, 2).flatten(0, 1).index_select(0, self._real_places).transpose(0, 1)[None]
+
+    def _padded(self, part: Tensor) -> Tensor:
+        by_token = part.squeeze(0).transpose(0, 1).index_select(0, self._tokens)
+        return by_token.unflatten(0, (len(self.lengths), -1)).transpose(1, 2)
+
+
+@torch.no_grad()
+def _is_faithful(form: PackedAttention, architecture: Architecture, hardware: Hardware) -> bool:
+    lengths = (min(architecture.seq_len, LONGEST_PROBE), 5)
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (
+        torch.randn(1, heads, sum(lengths), architecture.head_dim, generator=generator)
+        for heads in (architecture.heads, architecture.kv_heads, architecture.kv_heads)
+    )
+    q[:, :, ::2] *= 8  # Sharp attention shows a cap on the scores, and flat attention a window.
+    inputs = [part.to(hardware.device, hardware.dtype) for part in (q, k, v)]
+    plain = PackedAttention()
+    plain.expect(lengths)
+    form.expect(lengths)
+    try:
+        return agree(form.attend(*inputs).float(), plain.attend(*inputs).float(), tolerance=0.03)
+    except (ImportError, RuntimeError, TypeError):  # This torch or this GPU lacks the kernel.
+        return False
