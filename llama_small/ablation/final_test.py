@@ -7,8 +7,10 @@ from typing import Any
 from llama_small import storage
 from llama_small.ablation.study import Study
 from llama_small.comparison.findings import Findings
+from llama_small.comparison.labels import shareable
 from llama_small.comparison.trials import Trial
 from llama_small.config.generation_settings import ScoringSettings
+from llama_small.config.own_code import OwnCode
 from llama_small.config.settings import Settings
 from llama_small.errors import UserError
 from llama_small.evaluation.text_scores import score_files
@@ -17,46 +19,52 @@ from llama_small.model_io.stored_model import StoredModel
 from llama_small.reading.conversations import holds_examples, read_conversations
 from llama_small.reading.documents import Reader, Tally
 from llama_small.reading.files import DataFile
-from llama_small.reading.sources import find_sources, source_to_score
+from llama_small.reading.sources import choose_sources, joined, sources_to_score
 
 
 class FinalTest:
     def __init__(self, locations: tuple[str, ...], settings: Settings) -> None:
         """Reads the files now, so that a mistake comes out before the training."""
         self._settings = settings
-        self._data = replace(settings.data, data=locations, weights=(), max_documents=None)
-        self._source, (training, validation) = source_to_score(self._data), find_sources(settings.data)
-        used = [file for source in filter(None, [*training, validation]) for file in source.files]
+        self._data = replace(settings.data, data=locations, weights=(), val_weights=(), max_documents=None)
+        self._source = joined(sources_to_score(self._data))
+        sources = choose_sources(replace(settings.data, held_out=()))
+        validated = [file for source in sources.validation for file in source.files]
         for file in self._source.files:
-            if any(_is_copy(file, other) for other in used):
-                raise UserError(f"--test-data {file.name} is also trained or validated on. Name other text.")
+            if any(_is_copy(file, other) for other in validated):
+                raise UserError(f"--test-data {file.name} is also validated on. Name other text.")
+        trained = [file for source in sources.training for file in source.files]
+        if all(any(_is_copy(file, test) for test in self._source.files) for file in trained):
+            raise UserError(f"--test-data {self._source.name} is all of the training data. Name other text.")
         if not self._count_records():
             raise UserError(f"--test-data {self._source.name} has no text to score.")
 
     def _count_records(self) -> int:
-        files, fields = self._source.files, self._settings.tuning.fields if self._settings.tuning else None
+        files = self._source.files
+        fields = self._settings.tuning.fields if self._settings.tuning else None
         if holds_examples(files[0], self._data, fields):
             return sum(1 for _ in read_conversations(files, self._data, fields, Tally()))
         return sum(1 for _ in Reader(files, self._data))
 
-    def score(self, study: Study, winner: Trial) -> None:
-        wanted, tuning = {"winner": winner.folder.name, "data": self._source.key}, self._settings.tuning
-        if not wanted.items() <= _saved(study).items():
-            seq_len = winner.config["requested" if tuning else "settings"]["seq_len"]
-            # As in validation, overlong examples are counted and left out, however many.
-            limits = {"seq_len": seq_len, "max_dropped": 1.0}
-            scoring = ScoringSettings.among((vars(tuning) if tuning else {}) | limits)
-            scores = score_files(
-                StoredModel(str(study.path / BEST)), self._data, self._settings.execution, scoring
-            )
-            storage.write_json(
-                study.path / TEST_FILE, wanted | {"name": self._source.name, "scores": vars(scores)}
-            )
+    def score(self, study: Study, winner: Trial, variant: OwnCode | None) -> None:
+        wanted = {"winner": winner.folder.name, "data": self._source.key}
+        if wanted.items() <= _saved(study).items():
+            return
+        tuning = self._settings.tuning
+        seq_len = winner.config["requested" if tuning else "settings"]["seq_len"]
+        # As in validation, overlong examples are counted and left out, however many.
+        limits = {"seq_len": seq_len, "max_dropped": 1.0}
+        scoring = ScoringSettings.among((vars(tuning) if tuning else {}) | limits)
+        stored = StoredModel(str(study.path / BEST), variant)
+        scores = score_files(stored, self._data, self._settings.execution, scoring)
+        storage.write_json(
+            study.path / TEST_FILE, wanted | {"name": self._source.label, "scores": vars(scores)}
+        )
 
 
 def with_test_scores(findings: Findings, study: Study) -> Findings:
     if findings.winner and (saved := _saved(study)).get("winner") == findings.winner.folder.name:
-        return replace(findings, test_name=saved["name"], test_scores=saved["scores"])
+        return replace(findings, test_name=shareable(saved["name"]), test_scores=saved["scores"])
     return findings
 
 

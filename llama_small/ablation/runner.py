@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,7 +9,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
@@ -19,13 +17,12 @@ import torch
 
 from llama_small.ablation.grid import Cell
 from llama_small.ablation.study import Study
+from llama_small.ablation.worker import CLEAN_EXIT_CODES, JOB_VARIABLE, Job
 from llama_small.comparison.labels import label
 from llama_small.comparison.trials import is_settled, read_trial
 from llama_small.config.grid_settings import GridSettings
-from llama_small.config.saved import arguments_of
-from llama_small.config.settings import Settings
-from llama_small.console import Progress, printable, say
-from llama_small.errors import DivergedError, UserError
+from llama_small.console import Progress, say
+from llama_small.errors import UserError
 from llama_small.execution.hardware import choose_device, prepare_hardware
 from llama_small.execution.memory import USABLE_SHARE, choose_micro_batch, memory_needed
 from llama_small.file_names import METRICS_FILE
@@ -34,7 +31,9 @@ from llama_small.parallel.world import World
 from llama_small.run.metrics import read_events
 from llama_small.training.signals import StoppedError, StopRequests
 
-ATTEMPT = "=== attempt\n"
+# A step with less work than this takes a GPU less time than it takes Python to launch.
+SMALL_STEP_FLOP = 5e11
+SMALL_CELLS_PER_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -42,34 +41,45 @@ class Machine:
     jobs: int
     processes: int  # in each job
     gpus: list[str]
-    flops_per_job: float
 
     def environment(self, job: int) -> dict[str, str]:
         values = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // (self.jobs * self.processes)))}
         if self.gpus:
-            mine = [
-                self.gpus[(job * self.processes + rank) % len(self.gpus)] for rank in range(self.processes)
-            ]
-            values["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
+            ranks = range(job * self.processes, (job + 1) * self.processes)
+            values["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus[rank % len(self.gpus)] for rank in ranks)
         return os.environ | values
 
 
 def share_machine(settings: GridSettings, cells: list[Cell]) -> Machine:
     """Separate cells use cores better than one cell's threads do."""
-    execution, processes = cells[0].experiment.settings.execution, settings.nproc_per_node
-    device = torch.device(choose_device(execution.device))
-    hardware, gpus = prepare_hardware(replace(execution, compile=False), device), []
-    if device.type == "cuda":
+    device = torch.device(choose_device(cells[0].experiment.settings.execution.device))
+    processes = settings.nproc_per_node
+    cores = torch.get_num_threads()
+    gpus = []
+    most = 1
+    if device.type == "cpu":
+        most = cores
+        if processes == 1:
+            most = min(cores, _how_many_fit(cells, device, psutil.virtual_memory().available))
+    elif device.type == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
-    most = len(gpus) or (torch.get_num_threads() if device.type == "cpu" else 1)
-    for plan in {cell.experiment.plan for cell in cells} if device.type == "cpu" and processes == 1 else ():
+        most = len(gpus)
+        if processes == 1 and all(cell.flop < SMALL_STEP_FLOP * cell.experiment.plan.steps for cell in cells):
+            fitting = _how_many_fit(cells, device, torch.cuda.get_device_properties(device).total_memory / 2)
+            most *= max(1, min(SMALL_CELLS_PER_GPU, fitting, cores // len(gpus)))
+    return Machine(min(len(cells), settings.jobs or max(1, most // processes)), processes, gpus)
+
+
+def _how_many_fit(cells: list[Cell], device: torch.device, memory: float) -> int:
+    execution = cells[0].experiment.settings.execution
+    hardware = prepare_hardware(replace(execution, compile=False), device)
+    largest = 1.0
+    for plan in {replace(cell.experiment.plan, seed=0) for cell in cells}:
         with suppress(UserError):  # That cell fails by itself, and says why.
-            rows = choose_micro_batch(plan, execution, hardware, Layout(World(device)))
-            room = USABLE_SHARE * psutil.virtual_memory().available
-            most = min(most, int(room / memory_needed(plan, execution, hardware, 1, rows)))
-    jobs = min(len(cells), settings.jobs or max(1, most // processes))
-    return Machine(jobs, processes, gpus, hardware.peak_flops() * min(processes, max(1, len(gpus)) / jobs))
+            micro_batch_size = choose_micro_batch(plan, execution, hardware, Layout(World(device)))
+            largest = max(largest, memory_needed(plan, execution, hardware, 1, micro_batch_size))
+    return int(USABLE_SHARE * memory / largest)
 
 
 class _Claimed(NamedTuple):
@@ -78,41 +88,56 @@ class _Claimed(NamedTuple):
     worker: "_Worker"
 
 
-def train_cells(study: Study, cells: dict[str, Cell], machine: Machine) -> None:
-    """In the order given. Cells that another command holds are left to it."""
-    workers = [_Worker(machine.environment(job), machine.processes) for job in range(machine.jobs)]
-    idle, free_cells, running = list(workers), _claim_in_turn(study, cells), dict[Future[int], _Claimed]()
-    steps = {name: _steps_done(study, name) for name in cells}
-    total = sum(cell.experiment.plan.steps for cell in cells.values())
-    with (
-        ThreadPoolExecutor(machine.jobs) as threads,
-        StopRequests(World(torch.device("cpu"))) as stop,
-        closing(Progress("step", total, "step", start=sum(steps.values()))) as progress,
-    ):
-        try:
-            while not stop.received:
-                for name, claim in islice(free_cells, len(idle)):
-                    worker, settings = idle.pop(), cells[name].experiment.settings
-                    training = threads.submit(worker.train, settings, study.folder(name), study.log(name))
-                    running[training] = _Claimed(name, claim, worker)
-                if not running:
-                    return
-                ended = wait(running, timeout=0.2, return_when=FIRST_COMPLETED).done
-                for name, _, _ in running.values():
-                    earlier, steps[name] = steps[name], max(steps[name], _steps_done(study, name))
-                    progress.advance(steps[name] - earlier)
-                for training in ended if not stop.received else ():
-                    name, claim, worker = running.pop(training)
-                    say(_conclude(study, name, cells[name], training.result()))
-                    claim.release()
-                    idle.append(worker)
-        finally:
-            for worker in workers:  # One that is training saves its last step.
-                worker.stop()
-            wait(running)
-            for claimed in running.values():
-                claimed.claim.release()
-    raise StoppedError(stop.received).at(f"in {study.path}")
+class Runner:
+    def __init__(self, study: Study, machine: Machine) -> None:
+        self._study = study
+        self._workers = [_Worker(machine.environment(job), machine.processes) for job in range(machine.jobs)]
+
+    def train(self, cells: dict[str, Cell]) -> None:
+        """Cells that another command holds are left to it."""
+        study = self._study
+        idle = list(self._workers)
+        running: dict[Future[int], _Claimed] = {}
+        # Seed by seed, so that a stopped grid can be compared; the longest first, so that jobs end together.
+        free = _claim_in_turn(study, sorted(cells, key=lambda name: (cells[name].seed, -cells[name].flop)))
+        steps = {name: _steps_done(study, name) for name in cells}
+        total = sum(cell.experiment.plan.steps for cell in cells.values())
+        with (
+            ThreadPoolExecutor(len(self._workers)) as threads,
+            StopRequests(World(torch.device("cpu"))) as stop,
+            closing(Progress("step", total, "step", start=sum(steps.values()))) as progress,
+        ):
+            try:
+                while not stop.received:
+                    for name, claim in islice(free, len(idle)):
+                        worker = idle.pop()
+                        training = threads.submit(worker.train, _job(study, name, cells[name]))
+                        running[training] = _Claimed(name, claim, worker)
+                    if not running:
+                        return
+                    ended = wait(running, timeout=0.2, return_when=FIRST_COMPLETED).done
+                    for name, _, _ in running.values():
+                        advance = max(0, _steps_done(study, name) - steps[name])
+                        steps[name] += advance
+                        progress.advance(advance)
+                    if stop.received:
+                        break
+                    for training in ended:
+                        name, claim, worker = running.pop(training)
+                        say(_conclude(study, name, cells[name], training.result()))
+                        claim.release()
+                        idle.append(worker)
+            finally:
+                for claimed in running.values():  # It saves its last step.
+                    claimed.worker.stop()
+                wait(running)
+                for claimed in running.values():
+                    claimed.claim.release()
+        raise StoppedError(stop.received).at(f"in {study.path}")
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
 
 
 def _claim_in_turn(study: Study, names: Iterable[str]) -> Iterator[tuple[str, filelock.BaseFileLock]]:
@@ -125,60 +150,92 @@ def _claim_in_turn(study: Study, names: Iterable[str]) -> Iterator[tuple[str, fi
             yield name, claim
 
 
+def _job(study: Study, name: str, cell: Cell) -> Job:
+    return Job(
+        settings=cell.experiment.settings.flat() | {"out": str(study.folder(name))},
+        planned=cell.experiment.config,
+        log=str(study.log(name)),
+        failure=str(study.failure(name)),
+    )
+
+
 def _steps_done(study: Study, name: str) -> int:
     return max((event["step"] for event in read_events(study.folder(name) / METRICS_FILE, 1024)), default=0)
 
 
 def _conclude(study: Study, name: str, cell: Cell, exit_code: int) -> str:
     trial = read_trial(study.folder(name))
-    title = f"{label(cell.points[0])}, seed {cell.experiment.plan.seed}"
+    title = f"{label(cell.points[0])}, seed {cell.seed}"
     if trial.status == "finished":
         return f"{title}: {trial.summary['best_val_loss']:.4f} in {trial.summary['seconds']:.0f} s"
     if trial.status == "diverged":
         return f"{title}: diverged"
-    # The log also holds earlier attempts.
-    output = study.log(name).read_text("utf-8", "replace").rpartition(ATTEMPT)[2]
-    errors = re.findall(r"^(?:error|stopped|[\w.]*Error): .*", output, re.MULTILINE)
-    message = errors[0] if errors else f"its process ended with code {exit_code}"
-    study.failure(name).write_text(message, "utf-8")
-    return f"{title}: failed, {printable(message)} (see {study.log(name)})"
+    failure = study.failure(name)
+    if not failure.exists():
+        failure.write_text(f"its process ended with code {exit_code}", "utf-8")
+    return f"{title}: failed, {failure.read_text('utf-8')} (see {study.log(name)})"
 
 
 class _Worker:
     def __init__(self, environment: dict[str, str], processes: int) -> None:
-        self._environment, self._processes, self._is_stopped = environment, processes, False
+        self._environment = environment
+        self._processes = processes
         self._process: subprocess.Popen[str] | None = None
+        self._variant = "none"
+        self._is_stopped = False
 
-    def train(self, settings: Settings, folder: Path, log: Path) -> int:
+    def train(self, job: Job) -> int:
         """The exit code that the cell's own command would have."""
-        arguments = [*arguments_of(settings.flat() | {"out": None}), f"--out={folder}"]
-        with log.open("a") as output:
-            print(ATTEMPT, end="", file=output, flush=True)
+        worker = ["-m", "llama_small.ablation.worker"]
+        variant = job["settings"]["variant"]
+        with open(job["log"], "ab") as log:
             if self._processes > 1:
-                launcher = ["torch.distributed.run", "--standalone", f"--nproc-per-node={self._processes}"]
-                command = [*launcher, "-m", settings.entry_point, *arguments]
-                return self._start(command, stdout=output, stderr=output).wait()
-            process = self._process
-            if not process or process.poll() is not None:
-                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": output}
-                process = self._start(["llama_small.ablation.worker"], **pipes)
+                torchrun = [
+                    "-m",
+                    "torch.distributed.run",
+                    "--standalone",
+                    f"--nproc-per-node={self._processes}",
+                ]
+                job_variable = {JOB_VARIABLE: json.dumps(job)}
+                return self._start([*torchrun, *worker], job_variable, stdout=log, stderr=log).wait()
+            # A variant may have patched a class, and that must not reach a cell without it.
+            if self._process and (self._process.poll() is not None or self._variant not in ("none", variant)):
+                self.close()
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            process = self._process or self._start(worker, {}, stderr=log, **pipes)
+        self._variant = variant
         assert process.stdin and process.stdout
-        with suppress(BrokenPipeError):
-            job = {"settings": settings.flat() | {"out": str(folder)}, "log": str(log)}
+        with suppress(OSError, ValueError):  # It has ended, or has just been stopped.
             print(json.dumps(job), file=process.stdin, flush=True)
-        if (reply := process.stdout.readline()) and int(reply) in (0, DivergedError.exit_code):
-            return int(reply)
-        process.communicate()  # After any other failure, the next cell gets a new process.
+        reply = process.stdout.readline()
+        if not reply or int(reply) not in CLEAN_EXIT_CODES:
+            self.close()
         return int(reply or process.returncode)
 
     def stop(self) -> None:
         self._is_stopped = True
-        if self._process:
-            self._process.terminate()
+        self._ask_to_leave()
 
-    def _start(self, module_and_arguments: list[str], **streams: Any) -> "subprocess.Popen[str]":
-        command = [sys.executable, "-m", *module_and_arguments]
-        self._process = subprocess.Popen(command, env=self._environment, text=True, **streams)
+    def close(self) -> None:
+        self._ask_to_leave()
+        if process := self._process:
+            process.wait()
+            if process.stdout:
+                process.stdout.close()
+        self._process = None
+
+    def _ask_to_leave(self) -> None:
+        """By ending its input where it has one: on Windows, `terminate` leaves no time to save."""
+        if process := self._process:
+            with suppress(OSError):
+                process.stdin.close() if process.stdin else process.terminate()
+
+    def _start(
+        self, arguments: list[str], variables: dict[str, str], **streams: Any
+    ) -> "subprocess.Popen[str]":
+        command = [sys.executable, *arguments]
+        process = subprocess.Popen(command, env=self._environment | variables, text=True, **streams)
+        self._process = process
         if self._is_stopped:
-            self._process.terminate()
-        return self._process
+            self._ask_to_leave()
+        return process

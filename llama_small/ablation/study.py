@@ -15,6 +15,7 @@ from llama_small import storage
 from llama_small.ablation.grid import Cell, Earlier, Grid, Reference
 from llama_small.comparison.labels import folder_name
 from llama_small.comparison.trials import Trial, read_trial
+from llama_small.config.identity import source_of
 from llama_small.console import say
 from llama_small.errors import UserError
 from llama_small.file_names import BEST, CELLS, LOCK_FILE, LOGS, STUDY_FILE, WEIGHTS_FILE
@@ -48,8 +49,11 @@ class Study:
             yield
 
     def check(self, grid: Grid) -> None:
-        text = grid.cells[0].experiment.fingerprints["validation"]
-        if self.saved.get("validation", text) != text:
+        """Other code may hold out other text, and its cells are all trained again in any case."""
+        experiment = grid.settings[0].experiment
+        if self.saved.get("validation") in (None, experiment.fingerprints["validation"]):
+            return
+        if source_of(experiment.config) in {source_of(t.config) for t in self.trials() if t.config}:
             raise UserError(
                 f"{self.path} holds a study that was validated on other text. Pass another --out."
             )
@@ -61,7 +65,7 @@ class Study:
             references = dict.fromkeys([grid.reference, *self.earlier.references])
             names = self.names(grid)
             saved = {
-                "validation": grid.cells[0].experiment.fingerprints["validation"],
+                "validation": grid.settings[0].experiment.fingerprints["validation"],
                 "references": [reference._asdict() for reference in references],
                 "axes": grid.axes,
                 "skipped": grid.skipped,
@@ -76,11 +80,11 @@ class Study:
     def names(self, grid: Grid) -> dict[str, Cell]:
         """A cell keeps the folder that it had when the grid had other axes."""
         earlier = self._folder_names()
-        return {
-            earlier.get(one.identity) or folder_name(cell.points[0], one.plan.seed, one.identity): cell
-            for cell in grid.cells
-            for one in [cell.experiment]
-        }
+        named = {}
+        for cell in grid.cells:
+            identity = cell.experiment.identity
+            named[earlier.get(identity) or folder_name(cell.points[0], cell.seed, identity)] = cell
+        return named
 
     def folder(self, name: str) -> Path:
         return self.path / CELLS / name
@@ -104,12 +108,13 @@ class Study:
 
     def trials(self) -> list[Trial]:
         trials = []
-        for name, cell in self.saved["cells"].items():
+        for name, cell in self.saved.get("cells", {}).items():
             trial = dataclasses.replace(
                 read_trial(self.folder(name)), points=cell["points"], seed=cell["seed"]
             )
             if trial.status in ("unfinished", "not started") and self.failure(name).exists():
-                trial.status, trial.message = "failed", self.failure(name).read_text("utf-8")
+                trial.status = "failed"
+                trial.message = self.failure(name).read_text("utf-8")
             trials.append(trial)
         return trials
 
@@ -118,10 +123,10 @@ class Study:
         if source and (not source.exists() or _has_same_weights(best, source)):
             return
         if best.exists():
-            if any(_is_copy(best, cell) for cell in self.path.glob("cells/*/best")):
+            if any(_is_copy(best, cell) for cell in self.path.glob(f"{CELLS}/*/{BEST}")):
                 storage.remove(best)
             else:
-                kept = best.rename(Path(tempfile.mkdtemp(prefix="earlier-", dir=self.path), "best"))
+                kept = best.rename(Path(tempfile.mkdtemp(prefix="earlier-", dir=self.path), BEST))
                 say(f"The earlier best/ holds what no cell does, so it is now {kept}")
         if source:
             with storage.atomically(best) as aside:
@@ -129,7 +134,7 @@ class Study:
 
     def _folder_names(self) -> dict[str, str]:
         """By their experiments' identities."""
-        return {folder.name.rpartition("_")[2]: folder.name for folder in self.path.glob("cells/*")}
+        return {folder.name.rpartition("_")[2]: folder.name for folder in self.path.glob(f"{CELLS}/*")}
 
 
 def _is_copy(folder: Path, original: Path) -> bool:

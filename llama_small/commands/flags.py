@@ -56,10 +56,10 @@ class Parser(argparse.ArgumentParser):
                 options["metavar"] = "|".join(parse.choices)
             else:
                 options["metavar"] = METAVARS.get(parse, "VALUE")
-            if field.metadata["many"]:
-                options |= {"nargs": "+", "action": "extend"}
-            elif field.name in axes:  # Given again, as after a script's own, it replaces the values.
+            if field.name in axes:  # Given again, as after a script's own, it replaces the values.
                 options.setdefault("nargs", "+")
+            elif field.metadata["many"]:
+                options |= {"nargs": "+", "action": "extend"}
             if field.default not in (None, ()) and field.default is not False:
                 text += f" (default: {field.default})"
             group.add_argument(fields.flag_name(field.name), help=text.replace("%", "%%"), **options)

@@ -11,7 +11,7 @@ from llama_small.process import importing
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("report RUN...", __doc__)
     parser.add_argument(
-        "runs", nargs="+", type=Path, metavar="RUN", help="runs, folders of runs, or one study"
+        "runs", nargs="+", metavar="RUN", help="runs, folders of runs, or one study; NAME=RUN names one"
     )
     parser.add_argument(
         "--out", type=Path, default=None, metavar="PATH", help="default: the study, or runs/report"
@@ -21,5 +21,5 @@ def main(arguments: Sequence[str]) -> None:
     with importing():
         from llama_small.ablation.sweep import report
 
-    text, results = report(flags["runs"], flags["out"])
-    print(json.dumps(results) if flags["json"] else text)
+    outcome = report(flags["runs"], flags["out"])
+    print(json.dumps(outcome.results) if flags["json"] else outcome)

@@ -12,8 +12,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from llama_small.comparison.findings import METRIC_NAMES, OTHER_TEXT, Findings, Setting, matched_groups
-from llama_small.comparison.trials import planned
-from llama_small.config.schedules import Schedule
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
@@ -73,13 +71,8 @@ def _validation(findings: Findings) -> str:
 def _rates(findings: Findings) -> str:
     figure, axes = _figure(5.4, 3.6, "step", "learning rate")
     for setting, style in _styled(findings):
-        for plan in [planned(trial) for trial in setting.trials if trial.config][:1]:
-            steps = plan["max_steps"]
-            schedule = Schedule(
-                plan["scheduler"], steps, int(plan["warmup"]), plan["min_lr_ratio"], plan["decay_fraction"]
-            )
-            drawn = sorted({*np.linspace(0, steps - 1, 120, dtype=int).tolist(), schedule.warmup_steps})
-            axes.plot(drawn, [plan["lr"] * schedule(step) for step in drawn], **style)
+        logged = {event["step"]: event["lr"] for event in setting.trials[0].events if "lr" in event}
+        axes.plot(list(logged), list(logged.values()), **style)
     axes.set_ylim(bottom=0)
     return _svg(figure)
 

@@ -1,7 +1,10 @@
 """Writing the report's files."""
 
+import html
+import shlex
 import shutil
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,34 +14,80 @@ import jinja2
 from llama_small import storage
 from llama_small.comparison import plots, results
 from llama_small.comparison.findings import METRIC_NAMES, Findings
+from llama_small.comparison.labels import shareable
 from llama_small.comparison.verdict import Verdict, make_verdict
+from llama_small.config.own_code import is_own_code
 from llama_small.console import printable, short
 from llama_small.errors import UserError
-from llama_small.file_names import HPARAMS, REPORT_PAGE, RESULTS_JSON
+from llama_small.file_names import HPARAMS, REPORT_PAGE, RESULTS_CSV, RESULTS_JSON
 from llama_small.run.board import Board
 
-OUTPUTS = ("results.json", "results.csv", "report.html", "hparams")
+OUTPUTS = (RESULTS_JSON, RESULTS_CSV, REPORT_PAGE, HPARAMS)
 
 
-def write_report(findings: Findings, out: Path) -> tuple[str, dict[str, Any]]:
-    """Returns it as text for the terminal, and as the content of results.json."""
+@dataclass(frozen=True)
+class Outcome:
+    """What a grid or a report came to. A notebook shows it as the report's page."""
+
+    folder: Path
+    text: str  # for a terminal
+    results: dict[str, Any]  # as in results.json, but with whole paths
+    page: str = ""
+
+    @property
+    def verdict(self) -> str:
+        verdict = self.results.get("verdict")
+        return " ".join([verdict["headline"], *verdict["effects"]]) if verdict else ""
+
+    @property
+    def ranking(self) -> list[dict[str, Any]]:
+        """A flat record for each ranked setting, the best first, which `pandas.DataFrame` takes."""
+        records = []
+        for rank, row in enumerate(self.results.get("ranking", []), 1):
+            behind = row["behind_first"] or {"estimate": 0.0, "low": None, "high": None, "is_real": False}
+            records.append(
+                {"rank": rank, **row["setting"], "mean": row["mean"], "seeds": row["seeds"]}
+                | {"behind": behind["estimate"], "low": behind["low"], "high": behind["high"]}
+                | {"is_beaten": behind["is_real"]}
+            )
+        return records
+
+    @property
+    def cells(self) -> list[dict[str, Any]]:
+        """A flat record for each run."""
+        return list(self.results["cells"])
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str | None:
+        # In a frame, so that the page's style leaves the notebook's alone.
+        frame = '<iframe sandbox srcdoc="{}" style="width: 100%; height: 48rem; border: 0"></iframe>'
+        return frame.format(html.escape(self.page)) if self.page else None
+
+
+def write_report(findings: Findings, out: Path) -> Outcome:
     results_file = out / RESULTS_JSON
     is_ours = results_file.is_file() and {"verdict", "ranking"} <= storage.read_json(results_file).keys()
     if not is_ours and (taken := [name for name in OUTPUTS if (out / name).exists()]):
         raise UserError(f"{out / taken[0]} is not from a report, and would be replaced. Pass another --out.")
     verdict = make_verdict(findings)
-    storage.write_json(results_file, facts := results.as_json(findings, verdict))
-    for name, content in [
-        ("results.csv", results.as_csv(findings)),
-        ("report.html", _page(findings, verdict, out)),
-    ]:
+    page = _page(findings, verdict, out)
+    storage.write_json(results_file, results.as_json(findings, verdict, shareable))
+    for name, content in [(RESULTS_CSV, results.as_csv(findings)), (REPORT_PAGE, page)]:
         with storage.atomically(out / name) as aside:
             aside.write_bytes(content.encode(errors="replace"))
     _write_hparams(findings, out / HPARAMS)
-    text = f"{results.as_text(findings, verdict)}\n\nReport: {out / REPORT_PAGE}"
-    if findings.winner:
-        text += f"\nTo train the winner for longer:\n    {printable(findings.winner.longer_command)}"
-    return text, facts
+    lines = [results.as_text(findings, verdict), "", f"Report: {out / REPORT_PAGE}"]
+    if winner := findings.winner:
+        if is_own_code(variant := winner.config["settings"]["variant"]):
+            use = ["llama-small", "generate", str(winner.folder), "--variant", variant]
+            lines += ["The winner opens only with its variant:", f"    {shlex.join(use)}"]
+        lines += ["To train the winner for longer:", f"    {winner.longer_command}"]
+    return Outcome(out, printable("\n".join(lines)), results.as_json(findings, verdict, str), page)
 
 
 def _page(findings: Findings, verdict: Verdict, out: Path) -> str:
@@ -51,6 +100,7 @@ def _page(findings: Findings, verdict: Verdict, out: Path) -> str:
         findings=findings,
         metric=METRIC_NAMES[findings.metric],
         verdict=verdict,
+        shareable=shareable,
         header=header,
         rows=list(zip(findings.settings, rows, _bars(findings), strict=True)),
         plots=plots.draw(findings),
@@ -78,7 +128,7 @@ def _write_hparams(findings: Findings, folder: Path) -> None:
     from torch.utils.tensorboard.summary import hparams  # Slow to import.
 
     shutil.rmtree(folder, ignore_errors=True)
-    rows = results.cell_rows(findings)
+    rows = results.cell_rows(findings, str)
     settings = {name: [row[name] for row in rows] for name in [*findings.axes, "seed", "status"]}
     for axis in findings.axes:  # As numbers, they get scales and sliders.
         with suppress(ValueError):

@@ -2,14 +2,18 @@
 
 import csv
 import io
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
 from llama_small.comparison.findings import Findings, Setting
 from llama_small.comparison.intervals import Interval
+from llama_small.comparison.labels import shareable
 from llama_small.comparison.trials import Trial
 from llama_small.comparison.verdict import Verdict, amount
 from llama_small.console import printable, short
+
+Place = Callable[[str], str]  # rewrites a path
 
 
 def aligned(rows: list[list[str]], text_column: int = 0) -> str:
@@ -50,29 +54,29 @@ def as_text(findings: Findings, verdict: Verdict) -> str:
     return printable("\n\n".join(filter(None, paragraphs)))
 
 
-def cell_rows(findings: Findings) -> list[dict[str, Any]]:
+def cell_rows(findings: Findings, place: Place) -> list[dict[str, Any]]:
     return [
-        {"rank": None if setting.unranked_because else rank, **setting.points[0], **_cell(trial)}
+        {"rank": None if setting.unranked_because else rank, **setting.points[0], **_cell(trial, place)}
         for rank, setting in enumerate(findings.settings, 1)
         for trial in setting.trials
     ]
 
 
 def as_csv(findings: Findings) -> str:
-    rows, text = cell_rows(findings), io.StringIO()
+    rows, text = cell_rows(findings, shareable), io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()
     writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
 
 
-def as_json(findings: Findings, verdict: Verdict) -> dict[str, Any]:
+def as_json(findings: Findings, verdict: Verdict, place: Place) -> dict[str, Any]:
     return {
         "verdict": verdict._asdict(),
         "metric": findings.metric,
         "axes": findings.axes,
         "noise": findings.noise,
-        "winner": str(findings.winner.folder) if findings.winner else None,
+        "winner": place(str(findings.winner.folder)) if findings.winner else None,
         "test_scores": findings.test_scores,
         "ranking": [_setting(setting) for setting in findings.ranked],
         "unranked": [{"setting": s.points[0], "reason": s.unranked_because} for s in findings.unranked],
@@ -87,7 +91,7 @@ def as_json(findings: Findings, verdict: Verdict) -> dict[str, Any]:
             }
             for e in findings.effects
         ],
-        "cells": cell_rows(findings),
+        "cells": cell_rows(findings, place),
     }
 
 
@@ -102,7 +106,7 @@ def _setting(setting: Setting) -> dict[str, Any]:
     }
 
 
-def _cell(trial: Trial) -> dict[str, Any]:
+def _cell(trial: Trial, place: Place) -> dict[str, Any]:
     return {
         "seed": trial.seed,
         "status": trial.status,
@@ -111,9 +115,9 @@ def _cell(trial: Trial) -> dict[str, Any]:
         "best_val_bits_per_byte": trial.best("val_bits_per_byte"),
         "tokens": trial.spent("tokens"),
         "seconds": trial.spent("seconds"),
-        "message": trial.message,
-        "folder": str(trial.folder),
-        "command": trial.command,
+        "message": trial.shareable_message,
+        "folder": place(str(trial.folder)),
+        "command": trial.command(place),
     }
 
 

@@ -4,27 +4,11 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+from llama_small.comparison.differences import other_differences
 from llama_small.comparison.findings import METRIC_NAMES, Effect, Findings
 from llama_small.comparison.intervals import Interval
-from llama_small.comparison.labels import Point, label, phrase, plural, value_text
-from llama_small.comparison.trials import asked_differences, planned
-from llama_small.config.data_settings import DataSettings
+from llama_small.comparison.labels import Point, label, phrase, plural
 from llama_small.config.fields import flag_name
-from llama_small.config.settings import names_in
-from llama_small.config.tuning_settings import TuningSettings
-
-STEP_AXES = ("epochs", "max_tokens", "max_steps", "batch_size", "seq_len", "recipe")
-DATA_AXES = (*names_in(DataSettings, TuningSettings), "init_from", "data hash", "base model hash")
-# Resolved values that change with these axes by definition, so that there is nothing to point out.
-FOLLOW_FROM = {
-    "max_steps": STEP_AXES + DATA_AXES,
-    "warmup": STEP_AXES + DATA_AXES,
-    "decay_fraction": ("scheduler",),
-    "min_lr_ratio": ("scheduler",),
-    "kv_heads": ("heads",),
-    "lora_alpha": ("lora", "lora_rank"),
-    **dict.fromkeys(["lora_rank", "lora_dropout", "lora_targets"], ("lora",)),
-}
 
 
 class Verdict(NamedTuple):
@@ -134,7 +118,9 @@ def _notes(findings: Findings) -> list[str]:
     notes += [f"Not ranked, {setting.unranked_because}: {setting.label}." for setting in findings.unranked]
     notes += [f"Skipped, {label(point)}: {reason}." for point, reason in findings.skipped]
     notes += [
-        f"Failed: {t.folder.name}, {t.message.rstrip('.')}." for t in findings.trials if t.status == "failed"
+        f"Failed: {t.folder.name}, {t.shareable_message.rstrip('.')}."
+        for t in findings.trials
+        if t.status == "failed"
     ]
     if waiting := sum(trial.status in ("unfinished", "not started") for trial in findings.trials):
         notes.append(f"The ranking leaves out {plural(waiting, 'unfinished run')}, and may still change.")
@@ -149,7 +135,7 @@ def _notes(findings: Findings) -> list[str]:
 
 def _scope(findings: Findings) -> list[str]:
     """What the verdict holds for."""
-    plans = [planned(trial) for trial in findings.trials if trial.config]
+    plans = [trial.config["settings"] for trial in findings.trials if trial.config]
     is_tuned = any("base" in trial.config.get("fingerprints", ()) for trial in findings.trials)
     recipes = (
         "AdamW on trained weights" if is_tuned else " and ".join(sorted({plan["recipe"] for plan in plans}))
@@ -159,25 +145,11 @@ def _scope(findings: Findings) -> list[str]:
         notes[0] += f" Only one learning rate was tried ({rates[0]:g}), and another could change the verdict."
     elif "lr" not in findings.axes:
         notes[0] += " Each setting had only one learning rate, and another could change the verdict."
-    elif (rate := planned(findings.ranked[0].finished[0])["lr"]) in (rates[0], rates[-1]):
+    elif (rate := findings.ranked[0].finished[0].config["settings"]["lr"]) in (rates[0], rates[-1]):
         notes[0] += (
             f" The best rate is the {'lowest' if rate == rates[0] else 'highest'} one tried: look beyond it."
         )
     trials = [trial for setting in findings.ranked for trial in setting.finished]
-    derived = [
-        name
-        for name in plans[0]
-        if len({value_text(planned(trial)[name]) for trial in trials}) > 1
-        and not findings.axes.keys() & {*FOLLOW_FROM.get(name, ())}
-    ]
-    unnamed = [flag_name(name) for name in {*asked_differences(trials), *derived} - findings.axes.keys()]
-    if (
-        len({trial.config["fingerprints"]["data"] for trial in trials}) > 1
-        and not findings.axes.keys() & DATA_AXES
-    ):
-        unnamed.append("the training data")
-    if unnamed:
-        notes.append(
-            f"The settings also differ in {', '.join(sorted(unnamed))}, which may explain the effects."
-        )
+    if unnamed := other_differences(trials, findings.axes):
+        notes.append(f"Besides their labels, the settings differ in {', '.join(unnamed)}.")
     return notes

@@ -16,11 +16,11 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from tensorboard.plugins.hparams import metadata
 
+from llama_small.ablation.axes import expand
 from llama_small.ablation.grid import Earlier, make_grid
 from llama_small.ablation.study import Study
 from llama_small.ablation.sweep import ablate
 from llama_small.api import load
-from llama_small.config.grid_settings import AXES, GridSettings
 from llama_small.parallel.world import World
 from tests.parallel import worker
 from tests.support import ROOT, environment, final_bytes, flags, make_documents, run, write_jsonl
@@ -28,13 +28,6 @@ from tests.support import ROOT, environment, final_bytes, flags, make_documents,
 pytestmark = pytest.mark.xdist_group("studies")
 ABLATE = [sys.executable, "-m", "llama_small", "ablate"]
 GRID = {"scheduler": ["cosine", "linear"], "lr": [3e-3, 1e9], "eval_every": 6}
-
-
-def as_lists(values):
-    return {
-        name: [value] if name in AXES and not isinstance(value, list) else value
-        for name, value in values.items()
-    }
 
 
 def cells(study):
@@ -45,8 +38,8 @@ def cells(study):
 def finished(small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("studies")
     test_data = write_jsonl(folder / "unseen.jsonl", make_documents(5, seed=8))
-    _, results = ablate(as_lists(small | GRID), GridSettings(seeds=2, test_data=test_data), folder / "study")
-    return folder / "study", results
+    outcome = ablate(**small | GRID, seeds=2, test_data=test_data, out=folder / "study")
+    return folder / "study", outcome.results
 
 
 def test_a_cell_is_the_run_that_its_command_gives_and_divergence_stops_no_other(command, finished):
@@ -122,16 +115,20 @@ def test_a_report_never_replaces_another_studys(command, finished):
     assert command("report", "other", "--out", "other")[0] == 0
 
 
-def test_length_changes_no_derived_default_and_a_later_axis_keeps_them(small):
-    values = as_lists(small | {"batch_size": None, "max_steps": None, "max_tokens": [1e5, 1e7]})
-    grid = make_grid(values, 2, 1, Earlier())
+def grid_of(values, seeds=2, earlier=None):
+    return make_grid(*expand(values, seeds), 1, earlier or Earlier())
+
+
+def test_length_changes_no_batch_or_learning_rate_and_a_later_axis_keeps_them(small):
+    values = small | {"batch_size": None, "max_steps": None, "max_tokens": [1e5, 1e7]}
+    grid = grid_of(values)
     earlier = Earlier([grid.reference], {cell.experiment.identity for cell in grid.cells})
-    later = make_grid(values | {"max_tokens": [1e5, 1e9]}, 2, 1, earlier)
+    later = grid_of(values | {"max_tokens": [1e5, 1e9]}, 2, earlier)
     plans = [cell.experiment.plan for cell in grid.cells + later.cells]
-    assert len({(plan.batch_size, plan.lr, plan.weight_decay) for plan in plans}) == 1
+    assert len({(plan.batch_size, plan.lr) for plan in plans}) == 1
     assert [plan.seed for plan in plans[:4]] == [0, 0, 1, 1]
     unrelated = values | {"max_tokens": [1e9]}
-    assert make_grid(unrelated, 1, 1, earlier).reference == make_grid(unrelated, 1, 1, Earlier()).reference
+    assert grid_of(unrelated, 1, earlier).reference == grid_of(unrelated, 1).reference
 
 
 def test_the_plan_names_twins_skips_and_mostly_warmup_and_trains_nothing(command, small):
@@ -141,7 +138,7 @@ def test_the_plan_names_twins_skips_and_mostly_warmup_and_trains_nothing(command
     assert "Skipped, 10 steps, warmup 12" in output
     assert "The same experiment as 20 steps, warmup 2, so run once: 20 steps, warmup 10%" in output
     assert "Mostly warmup (60% of its steps): 20 steps, warmup 12" in output
-    assert "6 settings x 3 seeds = 18 cells. To train: 18 cells, 270 steps, 34.6k tokens, roughly" in output
+    assert "6 settings x 3 seeds = 18 cells. To train: 18 cells, 270 steps, 34.6k tokens, " in output
 
 
 @pytest.mark.parametrize(
@@ -151,7 +148,7 @@ def test_the_plan_names_twins_skips_and_mostly_warmup_and_trains_nothing(command
         ({"heads": [4, 5]}, "with 5 heads: --dim"),
         ({"warmup": ["50", "60"]}, "every cell would be skipped"),
         ({"seeds": 3000}, "limit"),
-        ({"test_data": "same"}, "also trained or validated on"),
+        ({"test_data": "same"}, "all of the training data"),
         ({"test_data": "broken.jsonl"}, "broken.jsonl, line 2"),
         ({"out": "."}, "not a study's"),
     ],
@@ -271,4 +268,4 @@ def test_a_report_names_the_data_as_an_axis_and_names_what_changed_with_an_axis(
     run(values, data=files[1], out="b")
     run(values, data=files[0], out="c", recipe="llama", epochs=1)
     assert list(json.loads(command("report", "a", "b", "--json")[1])["axes"]) == ["data"]
-    assert re.search("also differ in .*--epochs", command("report", "a", "c")[1])
+    assert re.search("differ in .*--epochs", command("report", "a", "c")[1])
