@@ -78,9 +78,8 @@ class Parser(argparse.ArgumentParser):
     def given(self, arguments: Sequence[str]) -> dict[str, Any]:
         for argument in arguments:
             if argument != argument.encode(errors="replace").decode() and not os.path.lexists(argument):
-                raise UserError(
-                    f"{without_secrets(argument)!a} holds bytes that are not text in this terminal's encoding."
-                )
+                shown = ascii(without_secrets(argument))
+                raise UserError(f"{shown} holds bytes that are not text in this terminal's encoding.")
         values, unknown = self.parse_known_args(arguments)
         if unknown:
             close = difflib.get_close_matches(unknown[0].split("=")[0], self._option_string_actions, n=1)

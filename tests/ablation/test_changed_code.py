@@ -26,8 +26,8 @@ def falling(progress):
     return 1 - progress
 """
 OLD_GRID = (
-    "ablate --data documents.jsonl --vocab-size 300 --dim 8 --layers 1 --heads 2 --hidden-dim 16 --seq-len 16 "
-    "--device cpu --precision fp32 --no-compile --cache-dir cache --keep 1 "
+    "ablate --data documents.jsonl --vocab-size 300 --dim 8 --layers 1 --heads 2 --hidden-dim 16 "
+    "--seq-len 16 --device cpu --precision fp32 --no-compile --cache-dir cache --keep 1 "
     "--max-steps 4 --scheduler cosine linear --seeds 2 --out study --json"
 )
 
