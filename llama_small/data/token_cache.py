@@ -127,6 +127,7 @@ class Cache:
                     storage.remove(folder)
                 folder.mkdir()
             draft = Draft(folder, entry)
+            del entry  # Windows can't shorten a file that is mapped.
             draft.save(write(draft), is_finished=True)
             return draft.saved()
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.reading.faults import faults_named, not_text, refuse_unless_skipped
-from llama_small.reading.files import DataFile
-from llama_small.reading.formats import read_records
+from llama_small.reading.files import RECORD_KINDS, DataFile
+from llama_small.reading.formats import kind_of, read_records
 from llama_small.reading.formats.records import BadRecord, Documents, Section, Text, in_bulk
 
 # When reading a share of each file, don't open one for less than this.
@@ -108,7 +108,7 @@ class Reader:
 
     def _checked(self, file: DataFile) -> Iterator[Text | BadRecord]:
         line = 0
-        is_text_file = file.type.kind in ("text", "source")
+        is_text_file = kind_of(file) not in RECORD_KINDS
         with faults_named(file, self.settings, lambda: line):
             for record in read_records(file, self.settings, self._on_read):
                 line = record.line

@@ -14,7 +14,6 @@ from llama_small.data.dataset import ValidationSet
 from llama_small.data.epochs import Tokens
 from llama_small.data.hashes import shared_runs, small_blocks
 from llama_small.data.text.preparation import Preparation
-from llama_small.data.text.survey import BYTES_PER_TOKEN as BYTES_PER_TOKEN
 from llama_small.data.text.token_store import TokenStore
 from llama_small.data.text.validation import ValidationText
 from llama_small.data.token_cache import Draft, Facts

@@ -18,25 +18,28 @@ class Bundle(NamedTuple):
 
     texts: list[str]
     continuing: list[int]  # the indices of those that continue the previous one's document
+    chars: int
 
 
 def bundles(stream: Iterable[Text]) -> Iterator[Bundle]:
-    bundle = Bundle([], [])
+    texts: list[str] = []
+    continuing: list[int] = []
     chars = 0
     for text in stream:
         if isinstance(text, Documents):
-            bundle.texts.extend(text.texts)
+            texts += text.texts
         else:
             if text.continues:
-                bundle.continuing.append(len(bundle.texts))
-            bundle.texts.append(text.text)
+                continuing.append(len(texts))
+            texts.append(text.text)
         chars += len(text.text)
         if chars >= BLOCK_LENGTH:
-            yield bundle
-            bundle = Bundle([], [])
+            yield Bundle(texts, continuing, chars)
+            texts = []
+            continuing = []
             chars = 0
-    if bundle.texts:
-        yield bundle
+    if texts:
+        yield Bundle(texts, continuing, chars)
 
 
 def passages(text: str, size: int) -> Iterator[str]:

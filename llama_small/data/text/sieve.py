@@ -35,8 +35,11 @@ class HeldOutText:
     @cached_property
     def wholes(self) -> HashSet:
         """The texts, and their longer lines, which another file may hold as documents."""
-        lines = (line for text in self.texts() for line in text.split("\n") if len(line) >= PHRASE_LETTERS)
-        return HashSet(_hashes(chain(self.texts(), lines)))
+
+        def with_lines(text: str) -> list[str]:
+            return [text, *(line for line in text.split("\n") if len(line) >= PHRASE_LETTERS)]
+
+        return HashSet(_hashes(chain.from_iterable(map(with_lines, self.texts()))))
 
     @cached_property
     def passages(self) -> set[str]:
@@ -58,7 +61,7 @@ class Sieve:
         """After each cut, a new document starts."""
         before = ""
         is_unbroken = False
-        for (texts, continuing), following in pairwise(chain(bundles(stream), [Bundle([], [])])):
+        for (texts, continuing, _), following in pairwise(chain(bundles(stream), [Bundle([], [], 0)])):
             after = following.texts[0][:MARGIN_CHARS] if 0 in following.continuing else ""
             continues = np.full(len(texts) + 1, False)  # for each text, and for what comes after them
             continues[continuing] = True

@@ -79,14 +79,15 @@ def _even_sample(stream: Iterable[Bundle]) -> tuple[list[str], int]:
     hashes: list[np.ndarray] = []
     limit = (1 << 64) - 1
     kept_chars = sections = chars = 0
-    for texts, _ in stream:
-        new_hashes = mix(np.arange(sections, sections + len(texts), dtype=np.uint64))
-        sections += len(texts)
-        chars += sum(map(len, texts))
-        new = list(compress(texts, (new_hashes <= limit).tolist()))
+    for bundle in stream:
+        new_hashes = mix(np.arange(sections, sections + len(bundle.texts), dtype=np.uint64))
+        sections += len(bundle.texts)
+        chars += bundle.chars
+        chosen = np.flatnonzero(new_hashes <= limit)
+        new = list(map(bundle.texts.__getitem__, chosen.tolist()))
         kept += new
         kept_chars += sum(map(len, new))
-        hashes.append(new_hashes[new_hashes <= limit])
+        hashes.append(new_hashes[chosen])
         while kept_chars > SURVEY_CHARS or len(kept) > SURVEY_SECTIONS:
             limit = limit * 3 // 4
             all_hashes = np.concatenate(hashes)
