@@ -162,7 +162,8 @@ class _Passages:
 def _write(origins: list[Origin], surveyor: Surveyor, draft: Draft) -> Facts:
     settings = origins[0].source.settings
     budget = settings.val_bytes if isinstance(settings.val_bytes, int) else 1 << 62
-    size = _passage_chars([origin.source for origin in origins if origin.is_held_out], surveyor, budget)
+    sizes = [_passage_chars(origin, surveyor, budget) for origin in origins if origin.is_held_out]
+    size = min([SECTION_CHARS, *sizes])
     offers = [
         _Passages(surveyor.survey(source).texts, size, budget * (share or 1))
         if is_held_out
@@ -209,12 +210,12 @@ def _divide(
     return [water_level(sizes, budget)] * len(offers)
 
 
-def _passage_chars(sources: list[Source], surveyor: Surveyor, budget: int) -> int:
-    documents = chars = 0
-    for source in sources:
-        survey = surveyor.survey(source)
-        documents += survey.documents
-        chars += survey.chars
+def _passage_chars(origin: Origin, surveyor: Surveyor, budget: int) -> int:
+    _, documents, chars = surveyor.survey(origin.source)
     if documents >= MANY_DOCUMENTS:
-        return min(max(chars // 100, 1024), SECTION_CHARS, budget)
-    return min(max(chars // MANY_DOCUMENTS, SHORTEST_PASSAGE_CHARS), PASSAGE_CHARS, budget)
+        size = max(chars // 100, 1024)
+    else:
+        size = min(chars // MANY_DOCUMENTS, PASSAGE_CHARS)
+    if origin.share and origin.share < 1:  # It takes many passages to meet a share closely.
+        size = min(size, int(budget * origin.share) // 32)
+    return min(max(size, SHORTEST_PASSAGE_CHARS), budget)

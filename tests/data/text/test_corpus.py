@@ -96,6 +96,16 @@ def test_validation_follows_the_weights_though_one_source_has_a_split():
     assert len(scored.encode()) == second.text_bytes
 
 
+def test_a_book_of_little_weight_beside_many_documents_gets_its_share_of_the_validation():
+    paths = [
+        write_jsonl("a.jsonl", make_documents(2000)),
+        write_jsonl("b.jsonl", [" ".join(make_documents(99, 1))]),
+    ]
+    many, book = opened(paths, weights=(19, 1), val_bytes=20_000).validation_sets
+    assert many.text_bytes + book.text_bytes > 17_000
+    assert many.text_bytes / book.text_bytes == pytest.approx(19, rel=0.15)
+
+
 def test_each_val_data_path_is_a_set_and_a_small_one_is_not_crowded_out(corpus_file):
     paths = [
         write_jsonl("few.jsonl", ["A short text."]),
