@@ -38,10 +38,11 @@ from llama_small.generation.generator import Completion, Generator, Prompt
 from llama_small.model_io.stored_model import StoredModel
 
 if TYPE_CHECKING:
+    from llama_small.comparison.report import Outcome
     from llama_small.evaluation.text_scores import Scores
     from llama_small.run.start import Result
 
-__all__ = ["Completion", "Model", "TextScore", "UserError", "evaluate", "load", "train"]
+__all__ = ["Completion", "Model", "TextScore", "UserError", "ablate", "evaluate", "load", "train"]
 
 Location = str | PathLike[str]
 ANSWER_TOKENS = 400
@@ -183,6 +184,14 @@ def train(config: Location | None = None, *, dry_run: bool = False, **settings: 
 
     checked = settings_from(Path(config) if config else None, with_texts_saved(config, settings))
     return start.dry_run(checked) if dry_run else start.train(checked)
+
+
+def ablate(config: Location | None = None, **settings: Any) -> "Outcome":
+    """Train a grid and judge it. It takes what `train` does, and a list of values makes an axis."""
+    from llama_small.ablation import sweep
+    from llama_small.data.texts_in_memory import with_texts_saved
+
+    return sweep.ablate(config, **with_texts_saved(config, settings))
 
 
 def _own_code(variant: Any) -> OwnCode | None:

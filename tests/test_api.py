@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from llama_small.api import UserError, evaluate, load, train
+from llama_small.api import UserError, ablate, evaluate, load, train
 from llama_small.data.token_cache import Cache
 from tests.support import ROOT, during_step, final_bytes, make_documents, make_examples, write_records
 
@@ -117,3 +117,8 @@ def test_a_baseline_stays_plain_beside_a_variants_model(small, pretrained):
     baseline, changed = evaluate([pretrained, run], file, variant="idea.py:loud")
     assert baseline["loss"] == load(pretrained).evaluate(file).loss
     assert changed["loss"] == load(run, variant="idea.py:loud").evaluate(file).loss
+
+
+def test_a_grid_takes_lists_and_texts_in_memory(small):
+    plan = ablate(texts=make_documents(120), lr=[0.01, 0.02], seeds=1, dry_run=True, **without_data(small))
+    assert [cell["lr"] for cell in plan.results["cells"]] == [0.01, 0.02]

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from llama_small.generation.generator import Generator, Prompt
 
 
-END_OF_INPUT = "Ctrl-Z then Enter" if os.name == "nt" else "Ctrl-D"
+END_OF_INPUT = "Ctrl-Z followed by Enter" if os.name == "nt" else "Ctrl-D"
 
 
 def main(arguments: Sequence[str]) -> None:

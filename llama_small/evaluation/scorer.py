@@ -23,6 +23,7 @@ from llama_small.evaluation.prefix_trees import (
     prefix_trees,
 )
 from llama_small.execution.hardware import choose_device, prepare_hardware
+from llama_small.execution.memory import out_of_memory_named
 from llama_small.generation.text_stream import TextStream
 from llama_small.model.argmax import best_tokens
 from llama_small.model.building import fill
@@ -33,6 +34,7 @@ from llama_small.model_io.stored_model import StoredModel
 # In bf16. In fp32, half as many fill the same caches.
 MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 1 << 15}
 TEXTS_SORTED_AT_ONCE = 2048
+MEMORY_ADVICE = "Use shorter texts, a smaller model, or another --device."
 LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -69,7 +71,8 @@ class Scorer:
         device = torch.device(choose_device(execution.device))
         self._hardware = prepare_hardware(replace(execution, compile=False), device)
         cast_products(model, self._hardware.dtype if stored.is_plain else torch.float32, but=[HEAD])
-        self._model = model.to(device)
+        with out_of_memory_named(MEMORY_ADVICE):
+            self._model = model.to(device)
 
     def score(self, continuations: Iterable[tuple[str, str]]) -> Iterator[Scored]:
         """Of each (context, text), in order. The context may be empty."""
@@ -105,6 +108,7 @@ class Scorer:
             encoded.append(([*tokenizer.opening, *ids[:start]] or [tokenizer.bos_id], ids[start:]))
         return encoded
 
+    @out_of_memory_named(MEMORY_ADVICE)
     @torch.inference_mode()
     def _guess(self, windows: list[Window]) -> dict[Window, _Guesses]:
         hardware = self._hardware
@@ -154,7 +158,7 @@ class Scorer:
             surprisals[is_here] = -logits.log_softmax(-1)[rows, targets[is_here]]
             are_first[is_here] = best_tokens(logits)[rows] == targets[is_here]
         if surprisals.isnan().any():
-            raise UserError(f"{self._name} gives logits that are not numbers, as a model that diverged does.")
+            raise not_finite(self._name, self._hardware.dtype)
         return surprisals.tolist(), are_first.tolist()
 
     def _tensor(self, values: list[list[int]]) -> Tensor:
@@ -184,6 +188,12 @@ def windows_of(before: list[int], ids: list[int], context: int) -> list[Window]:
         windows.append(Window(whole[max(0, end - 1 - context) : end - 1], whole[start:end]))
         start = end
     return windows
+
+
+def not_finite(name: str, dtype: torch.dtype) -> UserError:
+    if dtype == torch.float16:
+        return UserError(f"the values of {name} are too large for fp16. Pass --precision fp32.")
+    return UserError(f"{name} gives scores that are not numbers. If its run diverged, take an earlier model.")
 
 
 def cast_products(model: Llama, dtype: torch.dtype, but: Collection[str] = ()) -> None:

@@ -1,5 +1,6 @@
 """A stored model's exact scores on files: all of their text, or the responses of their examples."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -10,8 +11,8 @@ import numpy as np
 import torch
 
 from llama_small.config.data_settings import DataSettings
+from llama_small.config.execution_settings import ExecutionSettings
 from llama_small.config.generation_settings import ScoringSettings
-from llama_small.config.settings import ExecutionSettings
 from llama_small.console import Progress, say
 from llama_small.data.batches import rows_in_order
 from llama_small.data.examples.selected import Selected, all_examples, fitting, with_template
@@ -19,8 +20,9 @@ from llama_small.data.text.chunks import chunks, encode, spans
 from llama_small.data.text.survey import BYTES_PER_TOKEN
 from llama_small.errors import UserError
 from llama_small.evaluation.likelihood import Likelihood, Sums, score_batches
-from llama_small.evaluation.scorer import MICRO_BATCH_TOKENS, cast_products
+from llama_small.evaluation.scorer import MICRO_BATCH_TOKENS, cast_products, not_finite
 from llama_small.execution.hardware import choose_device, prepare_hardware
+from llama_small.execution.memory import out_of_memory_named
 from llama_small.execution.objective import Objective
 from llama_small.model_io.stored_model import StoredModel
 from llama_small.parallel.layout import Layout
@@ -33,7 +35,7 @@ from llama_small.tokenizer.loading import as_json
 
 LONGEST_SCORED_SEQUENCE = 2048
 # With less work than this, compiling takes longer than it saves.
-FLOP_WORTH_COMPILING = {"cpu": 5e13, "mps": 0, "cuda": 3e16}
+FLOP_WORTH_COMPILING = {"cpu": 5e13, "mps": math.inf, "cuda": 3e16}
 PROGRESS_TOKENS = 2048
 
 
@@ -57,8 +59,9 @@ def score_files(
     device = torch.device(choose_device(execution.device))
     seq_len = scoring.seq_len or min(shape.context, LONGEST_SCORED_SEQUENCE)
     flop = 2 * shape.parameters * joined(sources).size / BYTES_PER_TOKEN
-    is_long = flop > FLOP_WORTH_COMPILING[device.type]
-    hardware = prepare_hardware(replace(execution, compile=execution.compile and is_long), device)
+    if execution.compile is None:
+        execution = replace(execution, compile=flop > FLOP_WORTH_COMPILING[device.type])
+    hardware = prepare_hardware(execution, device)
     sequences = MICRO_BATCH_TOKENS[device.type] * 2 // hardware.dtype.itemsize // seq_len
     micro_batch_tokens = (execution.micro_batch_size or max(1, sequences)) * seq_len
     layout = Layout(World(device))
@@ -81,7 +84,10 @@ def score_files(
         else:
             blocks = _token_blocks(source, stored.tokenizer, text_bytes)
             batches = rows_in_order(blocks, seq_len, micro_batch_tokens)
-        sums = score_batches(objective(bool(selected)), batches, micro_batch_tokens, hardware, layout)
+        with out_of_memory_named("Pass a smaller --micro-batch-size or --seq-len."):
+            sums = score_batches(objective(bool(selected)), batches, micro_batch_tokens, hardware, layout)
+        if not math.isfinite(sums.nats):
+            raise not_finite(stored.name, hardware.dtype)
         if not sums.targets or not sum(text_bytes):
             raise UserError(f"{source.name} has no text to score.")
         totals[source.label] = sums, sum(text_bytes)
@@ -110,7 +116,8 @@ def _token_blocks(source: Source, tokenizer: Tokenizer, text_bytes: list[int]) -
             read = sum(reads)
             reads.clear()
             # A chunk is read in a moment and scored over minutes.
-            for block in np.array_split(ids, parts := len(ids) // PROGRESS_TOKENS + 1):
+            parts = len(ids) // PROGRESS_TOKENS + 1
+            for block in np.array_split(ids, parts):
                 yield block
                 progress.advance(read // parts)
     if reader.tally.bad:

@@ -121,3 +121,18 @@ def test_a_tree_stores_a_beginning_once_and_shows_each_token_only_its_own_sequen
     mask = ancestor_mask(torch.tensor([tree.positions]))[0, 0]
     for window, (last,) in tree.predictors.items():
         assert tuple(torch.tensor(tree.tokens)[mask[last]].tolist()) == window.inputs
+
+
+@pytest.mark.parametrize(
+    ("precision", "gain", "message"), [("fp16", "1e6", "fp16"), ("fp32", "nan", "diverged")]
+)
+def test_scores_that_are_not_numbers_are_refused(pretrained, tmp_path, precision, gain, message):
+    (tmp_path / "idea.py").write_text(
+        f"def spoil(model):\n    model.layers[0].input_layernorm.weight.data.fill_(float('{gain}'))\n"
+    )
+    (tmp_path / "a.txt").write_text("The a")
+    model = load(pretrained, variant="idea.py:spoil", precision=precision)
+    with pytest.raises(UserError, match=message):
+        model.score("The a")
+    with pytest.raises(UserError, match=message):
+        model.evaluate("a.txt")
