@@ -121,4 +121,4 @@ def test_a_baseline_stays_plain_beside_a_variants_model(small, pretrained):
 
 def test_a_grid_takes_lists_and_texts_in_memory(small):
     plan = ablate(texts=make_documents(120), lr=[0.01, 0.02], seeds=1, dry_run=True, **without_data(small))
-    assert [cell["lr"] for cell in plan.results["cells"]] == [0.01, 0.02]
+    assert [float(cell["lr"]) for cell in plan.results["cells"]] == [0.01, 0.02]
