@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llama_small.process import WAITING
+
 LLAMA_SMALL = [str(Path(sys.executable).with_name("llama-small"))]
 # Worth up to 30% to the peer. Our commands set the same for themselves.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "2000000000"}
@@ -31,9 +33,11 @@ class Timed:
 def timed(command: list[Any], environment: dict[str, str] | None = None) -> Timed:
     # A child's peak starts from its parent's size, so the benchmark's own process imports no torch.
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        # Our commands set these for themselves. A peer is faster without them, on a quiet machine.
+        inherited = {name: value for name, value in os.environ.items() if name not in WAITING}
         started = time.time()
         process = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=errors, env=os.environ | (environment or {})
+            list(map(str, command)), stdout=output, stderr=errors, env=inherited | (environment or {})
         )
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.time() - started, os.waitstatus_to_exitcode(status)

@@ -43,9 +43,6 @@ def run_training(arguments: Sequence[str], description: str | None, tunes: bool)
     with importing():
         from llama_small.run.start import dry_run, train
 
-        if settings.execution.compile:
-            import torch._inductor.compile_fx  # noqa: F401
-
     result = dry_run(settings, began) if is_dry_run else train(settings, began)
     if speaks():
         print(json.dumps({"folder": str(result.folder), **result.summary}) if as_json else result.description)

@@ -6,9 +6,11 @@ Paths, execution flags and logging flags play no part.
 
 from typing import Any
 
+from llama_small import __version__
 from llama_small.config.fields import flag_name
 from llama_small.config.own_code import is_own_code
 from llama_small.config.settings import ModelSettings, OptimizationSettings, default_values, names_in
+from llama_small.config.source_hashes import SOURCE_HASHES
 from llama_small.config.tuning_settings import TuningSettings
 from llama_small.storage import fingerprint
 
@@ -42,11 +44,21 @@ def plan_settings(config: Config) -> dict[str, Any]:
     return values
 
 
+def release_of(config: Config) -> str:
+    """That began the run. Only 0.1.0 recorded no source."""
+    return str(config["versions"]["llama_small"]) if "source" in config else "0.1.0"
+
+
+def is_from_another_release(config: Config) -> bool:
+    """With the same version, other source is an edit."""
+    return release_of(config) != __version__ and config.get("source") != SOURCE_HASHES
+
+
 def source_of(config: Config) -> str:
-    """Tells apart runs that other code trained. Release 0.1.0 recorded only its version."""
+    """Tells apart runs that other code trained."""
     if "source" in config and "continued_by" not in config:
         return fingerprint(config["source"])[:8]
-    return " and ".join([config["versions"]["llama_small"], *config.get("continued_by", [])])
+    return " and ".join([release_of(config), *config.get("continued_by", [])])
 
 
 def identity_hash(config: Config) -> str:

@@ -90,6 +90,8 @@ def arguments_of(values: dict[str, Any]) -> list[str]:
 
 def settings_from(config: Path | None, flags: dict[str, Any]) -> Settings:
     """What a command's flags ask for, on top of --config or of the run that --extend names."""
+    if config and flags.get("extend"):
+        raise UserError("--config and --extend each give the run's settings: drop --config.")
     if config:
         return settings_from_config(config, flags)
     if flags.get("extend"):

@@ -19,6 +19,8 @@ class Variant(NamedTuple):
     def apply(self, model: Llama) -> None:
         with seeded(self.seed):
             result = self.change(model)
+            # Our own layers, such as another Block, come without values.
+            fill(model, {name: _as_torch_draws(shape) for name, shape in unset_shapes(model).items()})
         if isinstance(result, nn.Module) and result is not model:
             raise UserError("a variant must change the model in place, and this one returns another model.")
 
@@ -35,15 +37,17 @@ def model_with(
     architecture: Architecture, weights: Mapping[str, Tensor], variant: Variant | None = None
 ) -> Llama:
     """A model that uses `weights` where they are, without a copy. They include the variant's."""
+    device = next(iter(weights.values())).device
     with seeded(0):
         model = Llama(architecture)
     if variant:
         # A variant may read the weights that it replaces, so the plain model needs some values.
         fill(model, {name: torch.zeros(shape) for name, shape in unset_shapes(model).items()})
         variant.apply(model)
+        model.to(device)
     _check_fit(model, weights)
     fill(model, weights)
-    return model.to(next(iter(weights.values())).device)
+    return model.to(device)
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
@@ -60,11 +64,11 @@ def unset_shapes(model: Llama) -> dict[str, torch.Size]:
 def fill(model: Llama, weights: Mapping[str, Tensor]) -> None:
     own = weights_of(model)
     for name, weight in weights.items():
-        value = weight.detach()
-        if isinstance(own[name], nn.Parameter):
-            value = nn.Parameter(value, own[name].requires_grad)
-        # Swapping keeps the object, which other modules may share.
-        torch.utils.swap_tensors(own[name], value)
+        # Either way the object stays, since other modules may share it.
+        if own[name].device == weight.device:
+            own[name].data = weight.detach()
+        else:
+            torch.utils.swap_tensors(own[name], _like(own[name], weight.detach()))
 
 
 class MisfitError(UserError):
@@ -79,3 +83,12 @@ def _check_fit(model: Llama, weights: Mapping[str, Tensor]) -> None:
         if weights[name].shape != shapes.get(name):
             shape = list(weights[name].shape)
             raise MisfitError(f"has a weight {name} of shape {shape}, which the model doesn't call for")
+
+
+def _like(original: Tensor, value: Tensor) -> Tensor:
+    return nn.Parameter(value, original.requires_grad) if isinstance(original, nn.Parameter) else value
+
+
+def _as_torch_draws(shape: torch.Size) -> Tensor:
+    bound = shape[-1] ** -0.5
+    return torch.empty(shape).uniform_(-bound, bound)

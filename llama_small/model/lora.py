@@ -34,10 +34,11 @@ class TableWithRows(nn.Module):
 
     ids: Tensor
 
-    def __init__(self, table: Tensor, added: range) -> None:
-        super().__init__()
-        self.table = nn.Parameter(table, requires_grad=False)
-        self.token_adapter = _holding(trainable_tokens_delta=table[added.start : added.stop].clone())
+    def add_adapter(self, added: range) -> None:
+        self.table: Tensor = self._parameters.pop("weight")  # type: ignore[assignment]
+        self.token_adapter = _holding(
+            trainable_tokens_delta=self.table[added.start : added.stop].detach().clone()
+        )
         self.register_buffer("ids", torch.tensor(added), persistent=False)
 
     @property
@@ -61,12 +62,22 @@ def add_adapters(model: Llama, lora: Lora, added: range, seed: int) -> None:
         ]
         if not layers:
             raise UserError(f"--lora-targets {target}: the model has no linear layer {PROJECTIONS[target]}.")
+        if len({id(layer.weight) for layer in layers}) < len(layers):
+            raise UserError(
+                f"--lora-targets {target}: layers share that weight, so adapters couldn't be merged."
+            )
         for layer in layers:
             layer.__class__ = LoraLinear  # In place, so that a variant's hooks stay on it.
             layer.add_adapter(lora, generator)
     if added:
         for name in _tables(model.architecture.tie_embeddings):
-            setattr(model, name, TableWithRows(model.get_parameter(f"{name}.weight").data, added))
+            table = getattr(model, name)
+            if type(table) not in (nn.Embedding, nn.Linear):
+                raise UserError(
+                    f"--lora with --add-tokens needs the plain {name}, and a variant replaced it."
+                )
+            table.__class__ = TableWithRows
+            table.add_adapter(added)
     # The residual stream stays fp32, and the first block then compiles like the others.
     model.embed_tokens.register_forward_hook(
         lambda _, tokens, x: x.float().requires_grad_(x.requires_grad or torch.is_grad_enabled())

@@ -11,6 +11,7 @@ from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
 from llama_small.config.architecture import Architecture
+from llama_small.model import attention
 from llama_small.model.attention import PackedAttention
 from llama_small.model.building import fill, seeded, unset_shapes, weights_of
 from llama_small.model.llama import Llama
@@ -26,14 +27,17 @@ MINIATURE: dict[str, Any] = {
     "head_size": None,
     "hidden_dim": 12,
     "seq_len": 520,
-    "tie_embeddings": False,
     "rope_theta": 16.0,
     "rope_scaling": None,
     "norm_eps": 0.1,
 }
-MINIATURE_WEIGHTS = 2072
-# Its last logits in transformers' LLaMA, which a test checks.
-MINIATURE_LOGITS = [2.721466, -0.878988, 1.574659, 2.463374, -3.42318]
+# For untied and for tied embeddings: its weights, and its last logits in transformers, which a test checks.
+MINIATURE_WEIGHTS = {False: 2072, True: 2032}
+MINIATURE_LOGITS = {
+    False: [2.721466, -0.878988, 1.574659, 2.463374, -3.42318],
+    True: [-2.078316, -2.520031, -1.551638, -2.928198, 2.87324],
+}
+LONGEST_ATTENTION_PROBE = 4096
 PROBE_TOKENS = 160
 
 
@@ -55,8 +59,23 @@ def is_plain_llama(architecture: Architecture) -> bool:
         logits = model.logits(model(tokens))[0, -1]
     except Exception:  # The plain model takes any shape. An edited one fails where it is used.
         return False
-    has_plain_weights = sum(weight.numel() for weight in weights_of(model).values()) == MINIATURE_WEIGHTS
-    return has_plain_weights and agree(logits, torch.tensor(MINIATURE_LOGITS), tolerance=2e-5)
+    is_tied = architecture.tie_embeddings
+    return (
+        sum(weight.numel() for weight in weights_of(model).values()) == MINIATURE_WEIGHTS[is_tied]
+        and agree(logits, torch.tensor(MINIATURE_LOGITS[is_tied]), tolerance=2e-5)
+        and has_plain_attention(architecture.context)
+    )
+
+
+@torch.no_grad()
+def has_plain_attention(context: int) -> bool:
+    """Whether the last position of a whole context attends by the formula, as it doesn't through a window."""
+    with seeded(0):
+        q, k, v = 2 * torch.randn(3, 1, 1, min(context, LONGEST_ATTENTION_PROBE), 4)
+    k[..., 0, :] = k[0, 0, (k @ q[..., -1:, :].mT).argmax()]  # The first position then matters to the last.
+    formula = (q[..., -1:, :] @ k.mT / 2).softmax(-1) @ v
+    with torch.autocast("cpu", enabled=False):
+        return agree(attention.attend_causally(q, k, v)[..., -1:, :], formula, tolerance=2e-5)
 
 
 def has_linear_head(model: Llama) -> bool:
@@ -87,7 +106,10 @@ def keeps_examples_apart(model: Llama) -> bool:
     packed = PackedAttention()
     packed.lengths = (half, tokens.size(1) - half)
     positions = torch.cat([torch.arange(length) for length in packed.lengths])[None]
-    together = forward(tokens, positions, [packed.attend] * len(model.layers))
+    try:
+        together = forward(tokens, positions, [packed.attend] * len(model.layers))
+    except TypeError:  # A variant's own forward takes only tokens.
+        return False
     return agree(together[:, half:], forward(tokens[:, half:]))
 
 

@@ -87,19 +87,37 @@ class StoredModel:
                 hashlib.file_digest(file, lambda: hashed)
         return hashed.hexdigest()[:24]
 
-    def model(self) -> Llama:
-        """Ready to use, with its weights in the types that they are stored in, and with the variant."""
-        model = self.as_trained(self.weights())
-        if self._variant and not self.has_variant:
-            Variant(self._variant.function, seed=0).apply(model.float())
-        return model.eval()
+    def model(
+        self,
+        weights: dict[str, Tensor] | None = None,
+        architecture: Architecture | None = None,
+        seed: int = 0,
+        is_frozen: bool = False,
+    ) -> Llama:
+        """With the variant, and with its weights in the types that they are stored in.
 
-    def as_trained(self, weights: dict[str, Tensor], architecture: Architecture | None = None) -> Llama:
-        """The model that `weights` are for. It has the variant only if it was trained with it."""
+        Training passes its own `weights` and `architecture`, which may have more tokens or a longer context.
+        A variant that the model wasn't trained with follows `seed`, and its parameters are never frozen.
+        """
+        weights = weights or self.weights()
+        variant = Variant(self._variant.function, self.variant_seed(seed)) if self._variant else None
+        if variant and not self.has_variant:
+            weights = {name: weight.to(torch.float32, copy=True) for name, weight in weights.items()}
         try:
-            return model_with(architecture or self.architecture, weights, self._trained_variant())
+            model = model_with(
+                architecture or self.architecture, weights, variant if self.has_variant else None
+            )
         except MisfitError as misfit:
             raise UserError(f"{self.name} {misfit}.") from None
+        if is_frozen:
+            model.requires_grad_(False)
+        if variant and not self.has_variant:
+            variant.apply(model)
+        return model.eval()
+
+    def variant_seed(self, otherwise: int) -> int:
+        """A variant keeps the seed that it was first applied with, since not all that it draws is saved."""
+        return int(self._changes.get("seed", otherwise))
 
     def weights(self) -> dict[str, Tensor]:
         """In the types that they are stored in."""
@@ -109,7 +127,9 @@ class StoredModel:
                 for key in file.keys():  # noqa: SIM118
                     ours = key.removeprefix(ADAPTER_PREFIX).removeprefix("model.")
                     if not key.endswith("rotary_emb.inv_freq"):  # Old models store what the config implies.
-                        weights[ours] = file.get_tensor(key)
+                        tensor = file.get_tensor(key)
+                        # Windows can't replace a file that is mapped, as training does with best/.
+                        weights[ours] = tensor.clone() if storage.LOCKS_OPEN_FILES else tensor
         if self._is_adapter:
             weights = self._merged_into_base(weights)
         if self._changes:
@@ -123,11 +143,6 @@ class StoredModel:
                 raise UserError(f"{self.name} is quantized ({weight.dtype}). Use the original model.")
         return weights
 
-    def _trained_variant(self) -> Variant | None:
-        if not (self._variant and self.has_variant):
-            return None
-        return Variant(self._variant.function, self._changes["seed"])
-
     def _merged_into_base(self, adapter: dict[str, Tensor]) -> dict[str, Tensor]:
         config = storage.read_json(self.folder / ADAPTER_CONFIG)
         name = "@".join(filter(None, [config["base_model_name_or_path"], config.get("revision")]))
@@ -140,9 +155,8 @@ class StoredModel:
                 f"{base.name} has changed since {self.name} was trained on it. The run's best/ and final/ "
                 "don't depend on it."
             )
-        model = base.as_trained(with_room(base.weights(), self.architecture.vocab_size), self.architecture)
-        if (variant := self._trained_variant()) and not base.has_variant:
-            variant.apply(model.float())
+        weights = with_room(base.weights(), self.architecture.vocab_size)
+        model = base.model(weights, self.architecture, self.variant_seed(0))
         return merged({name: weight.detach() for name, weight in weights_of(model).items()}, adapter, config)
 
     def _check_variant(self) -> None:

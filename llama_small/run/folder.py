@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import filelock
 from torch import Tensor
 
 from llama_small import __version__, storage
-from llama_small.config.identity import Config, differences, edited_files
+from llama_small.config.identity import Config, differences, edited_files, release_of
 from llama_small.config.model_config import config_of
 from llama_small.config.own_code import is_own_code
 from llama_small.config.saved import read_run_config
@@ -99,7 +100,7 @@ def check_same_experiment(path: Path, experiment: Experiment) -> None:
 
 
 def _other_code(saved: Config, experiment: Experiment) -> str:
-    if (release := saved["versions"]["llama_small"]) != __version__:
+    if (release := release_of(saved)) != __version__:
         return f"release {release} trained it"
     return f"{', '.join(edited_files(saved, experiment.config))} changed after it began"
 
@@ -149,7 +150,7 @@ class RunFolder:
             if state := read_state(folder):
                 return folder, state
             aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=folder.parent))
-            folder.rename(aside / folder.name)
+            storage.rename(folder, aside / folder.name)
             say(f"{folder} is damaged: moved it into {aside.name}/, and going back to before it")
         return None
 
@@ -188,7 +189,8 @@ class RunFolder:
             self._write_model(aside, weights, record, self._experiment.adapter)
             complete_checkpoint(aside, optimizer_state, state)
         for old in checkpoints_of(self.path)[self._experiment.settings.run.keep :]:
-            storage.remove(old)
+            with suppress(PermissionError):  # Windows keeps a checkpoint that someone has open.
+                storage.remove(old)
 
     def save_snapshot(self, trained: dict[str, Tensor], step: int) -> None:
         folder = snapshot_folder(self.path, step)

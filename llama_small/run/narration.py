@@ -23,6 +23,7 @@ def describe_plan(
     data = experiment.data
     model = experiment.architecture
     unit = "examples" if plan.example_tokens else "sequences"
+    sequences = min(micro_batch_size, plan.batch_size)
     lines = {
         "model": [
             f"{short(model.parameters)} parameters: {model.layers} layers, width {model.dim}, "
@@ -36,7 +37,7 @@ def describe_plan(
             f"{short(plan.tokens)} tokens, {plan.tokens / data.size.tokens:.2f} epochs"
         ],
         "recipe": _describe_recipe(experiment),
-        "device": [f"{hardware}, micro-batches of {micro_batch_size}{_describe_layout(experiment, ranks)}"],
+        "device": [f"{hardware}, micro-batches of {sequences}{_describe_layout(experiment, ranks)}"],
         "folder": [str(out)],
     }
     indent = "\n" + " " * 10
@@ -112,6 +113,7 @@ def describe_result(summary: dict[str, Any], experiment: Experiment, out: Path) 
     if (start := summary.get("first_val_loss")) is not None:
         verdict = "That is no better than" if summary["best_val_loss"] >= start else "That is down from"
         trend = f"{verdict} the {start:.4f} that it began with. {trend}"
+    command = "finetune" if experiment.settings.tuning else "train"
     generate = ["llama-small", "generate", str(out), "--prompt", _first_words(experiment.data)]
     if is_own_code(plan.variant):
         generate[3:3] = ["--variant", experiment.settings.model.variant]
@@ -128,7 +130,7 @@ Best validation loss {summary["best_val_loss"]:.4f} at step {summary["best_step"
 Next:
     {shlex.join(generate)}
     tensorboard --logdir {folder}
-    torchrun -m {experiment.settings.entry_point} {change}""")
+    llama-small {command} {change}""")
 
 
 def _trend(experiment: Experiment) -> str:

@@ -1,7 +1,7 @@
 """From settings to a finished run: data, plan, folder, model, and then the loop."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,8 +14,13 @@ from llama_small.console import duration, each_message_once, printable, say, sho
 from llama_small.data.dataset import validation_tokens
 from llama_small.errors import DivergedError, UserError, require
 from llama_small.execution.hardware import Hardware, choose_device, prepare_hardware
-from llama_small.execution.memory import choose_micro_batch, memory_needed, out_of_memory_named
-from llama_small.file_names import METRICS_FILE
+from llama_small.execution.memory import (
+    choose_micro_batch,
+    memory_needed,
+    out_of_memory_named,
+    say_if_memory_is_taken,
+)
+from llama_small.file_names import METRICS_FILE, snapshots_of
 from llama_small.parallel.choice import check_layout, choose_layout
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import join_world, launched_size
@@ -65,14 +70,26 @@ class Launch(NamedTuple):
     layout: Layout
     micro_batch_size: int
 
+    def memory_bytes(self) -> float:
+        execution = self.experiment.settings.execution
+        ranks = self.layout.world.size
+        return memory_needed(self.experiment.plan, execution, self.hardware, ranks, self.micro_batch_size)
+
     def describe(self) -> str:
         ranks = self.layout.world.size
         return describe_plan(self.experiment, self.hardware, ranks, self.micro_batch_size, self.path)
 
 
-def train(settings: Settings, began: float | None = None) -> Result:
-    """Start, resume or just report the run that `settings` describe. --time counts from `began`."""
+def train(
+    settings: Settings, began: float | None = None, check: Callable[[Experiment], None] | None = None
+) -> Result:
+    """Start, resume or just report the run that `settings` describe.
+
+    --time counts from `began`. `check` may refuse the experiment before anything is written.
+    """
     with _launched(settings, began or time.monotonic()) as launch:
+        if check:
+            check(launch.experiment)
         folder = RunFolder(launch.path, launch.experiment)
         try:
             summary = _train(launch, folder)
@@ -90,7 +107,7 @@ def dry_run(settings: Settings, began: float | None = None) -> Result:
             check_same_experiment(path, experiment)
         plan = experiment.plan
         seconds = measure_pace(experiment, hardware, layout, micro_batch_size).run_seconds(experiment)
-        memory = memory_needed(plan, settings.execution, hardware, layout.world.size, micro_batch_size)
+        memory = launch.memory_bytes()
         facts = {
             "steps": plan.steps,
             "tokens": plan.tokens,
@@ -116,13 +133,16 @@ def _launched(settings: Settings, began: float) -> Iterator[Launch]:
         request = world.main_first(lambda: Request.of(settings))
         provisional = request.provisional_plan()
         check_layout(execution, provisional, launched_size())
-        hardware = prepare_hardware(execution, world.device)
+        said: set[str] = set()
+        with each_message_once(said):
+            hardware = prepare_hardware(execution, world.device)
         layout = choose_layout(execution, world)
         if not settings.tuning:  # There, the examples decide the length of a sequence.
-            choose_micro_batch(provisional, replace(execution, micro_batch_size=None), hardware, layout)
+            leanest = replace(hardware, compiles=execution.compile is not False)
+            choose_micro_batch(provisional, replace(execution, micro_batch_size=None), leanest, layout)
         world.on_main(lambda: rehearse(request, provisional))
 
-        with each_message_once(set()):
+        with each_message_once(said):
             found = earlier = world.main_first(lambda: find_earlier_run(request, out))
             if settings.length.time and not found:
                 found = world.main_first(lambda: find_timed_run(request, out))
@@ -132,12 +152,13 @@ def _launched(settings: Settings, began: float) -> Iterator[Launch]:
                 experiment = fit_to_time(request, hardware, layout, began)
             else:
                 experiment = Experiment(request, world.main_first(request.open_data))
+            hardware = prepare_hardware(execution, world.device, experiment.plan)
         if world.on_main(lambda: experiment.identity) != experiment.identity:
             raise UserError(
                 f"rank {world.rank} finds other data or code than rank 0. All nodes need the same."
             )
         if request.extended:
-            request.extended.check_data(experiment.fingerprints)
+            request.extended.check(experiment.config, experiment.changes)
         path = found[0] if found else out or world.on_main(lambda: default_folder(experiment))
         micro_batch_size = choose_micro_batch(experiment.plan, execution, hardware, layout)
         with out_of_memory_named():
@@ -168,8 +189,11 @@ def _train(launch: Launch, folder: RunFolder) -> dict[str, Any]:
     if summary := world.on_main(claim):
         by_whom = ", by an earlier release. Pass another --out to train it anew" if is_earlier else ""
         say(f"{folder.path} is already finished{by_whom}.")
+        if experiment.settings.run.snapshots and not snapshots_of(folder.path):
+            say("It kept no snapshots. Pass another --out to train it again with them.")
         return summary
     say(launch.describe())
+    say_if_memory_is_taken(launch.memory_bytes(), hardware.device)
 
     trainer = Trainer(experiment, hardware, layout, micro_batch_size)
     state = RunState()

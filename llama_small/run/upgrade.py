@@ -11,17 +11,16 @@ from typing import Any
 from llama_small import __version__, storage
 from llama_small.config.data_settings import DataSettings
 from llama_small.config.execution_settings import ExecutionSettings
-from llama_small.config.identity import PLAN_SETTINGS, Config
+from llama_small.config.identity import PLAN_SETTINGS, Config, is_from_another_release, release_of
 from llama_small.config.saved import PATH_SETTINGS, read_run_config, requested_settings
 from llama_small.config.settings import LENGTH_SETTINGS, RunSettings, Settings, default_values, names_in
-from llama_small.config.source_hashes import SOURCE_HASHES
 from llama_small.config.tuning_settings import TuningSettings
 from llama_small.console import say
 from llama_small.errors import UserError
 from llama_small.evaluation.likelihood import validate
 from llama_small.execution.hardware import Hardware
 from llama_small.execution.objective import Objective
-from llama_small.file_names import BEST, CONFIG_FILE, METRICS_FILE, STATE_FILE, checkpoints_of
+from llama_small.file_names import BEST, CONFIG_FILE, METRICS_FILE, STATE_FILE, SUMMARY_FILE, checkpoints_of
 from llama_small.hub import tokenizer_path
 from llama_small.model_io.stored_model import StoredModel
 from llama_small.parallel.layout import Layout
@@ -36,10 +35,6 @@ from llama_small.training.request import Request
 # What this release does differently from each earlier one, in a run that is under way.
 NEWS = {"0.1.0": "shuffles documents in each epoch, and keeps validation and test text out of training"}
 WITHOUT_EFFECT = (*names_in(ExecutionSettings, RunSettings), "chunk_size", "cache_dir")
-
-
-def is_from_another_release(config: Config) -> bool:
-    return config["versions"]["llama_small"] != __version__ and config.get("source") != SOURCE_HASHES
 
 
 def has_same_flags(config: Config, settings: Settings) -> bool:
@@ -71,12 +66,14 @@ def find_earlier_run(request: Request, out: Path | None) -> tuple[Path, Experime
         names = ["base", *request.own_code]
         if any(config["fingerprints"].get(name) != experiment.fingerprints.get(name) for name in names):
             continue
+        if "model_source" in experiment.changes:
+            continue  # That run's model is not the edited one.
         is_named_as_it_is = out and request.settings.repeats
         if is_named_as_it_is or has_same_data(folder, config, experiment):
             return folder, experiment
         doubt = (
             f"{folder} has the same flags, but its data has been written to since release "
-            f"{config['versions']['llama_small']} began it. If that was only a copy, "
+            f"{release_of(config)} began it. If that was only a copy, "
             f"--config {folder} --out {folder} goes on with it"
         )
         if out:
@@ -93,7 +90,11 @@ def has_same_data(folder: Path, config: Config, experiment: Experiment) -> bool:
 
     def is_untouched(setting: str, read: Sequence[Source] = ()) -> bool:
         paths = [file.path for source in read for file in source.files] or _as_list(asked.get(setting))
-        is_newer = any(os.path.getmtime(path) > began for path in paths if os.path.isfile(path))
+        if not all(map(os.path.isfile, _as_list(asked.get(setting)))):  # A folder may have lost a file.
+            paths += [os.path.dirname(path) for path in paths]
+        # The change time too, because moving a file into place keeps its modification time.
+        statuses = [os.stat(path) for path in set(paths) if os.path.exists(path)]
+        is_newer = any(max(status.st_mtime, status.st_ctime) > began for status in statuses)
         return asked.get(setting) == config["requested"].get(setting) and not is_newer
 
     def has_same_content(name: str) -> bool:
@@ -103,8 +104,15 @@ def has_same_data(folder: Path, config: Config, experiment: Experiment) -> bool:
         given = load_tokenizer(tokenizer_path(asked["tokenizer"]))
         return given.fingerprint.startswith(config["fingerprints"]["tokenizer"])
 
+    # Held-out text is a sample of the data. That is sign enough to go on with a run, but not to report one.
+    is_sampled_alike = not sources.validation and has_same_content("validation")
+    may_go_on = is_sampled_alike and not (folder / SUMMARY_FILE).exists()
     return (
-        (has_same_content("data") or (is_untouched("data", sources.training) and is_untouched("template")))
+        (
+            has_same_content("data")
+            or may_go_on
+            or (is_untouched("data", sources.training) and is_untouched("template"))
+        )
         and (has_same_content("validation") or is_untouched("val_data", sources.validation))
         and (is_untouched("tokenizer") or has_same_tokenizer())
     )
@@ -113,7 +121,7 @@ def has_same_data(folder: Path, config: Config, experiment: Experiment) -> bool:
 def migrate(folder: RunFolder, experiment: Experiment, hardware: Hardware) -> None:
     """Make an unfinished run fit to go on. A kill at any point leaves one that can be migrated again."""
     config = read_run_config(folder.path)
-    release = config["versions"]["llama_small"]
+    release = release_of(config)
     news = NEWS.get(release, "has other code")
     line = f"Release {release} began this run. It keeps its tokenizer and settings, but {__version__} {news}."
     if config["fingerprints"]["validation"] != experiment.fingerprints["validation"]:

@@ -108,12 +108,12 @@ class Experiment:
     @property
     def variant(self) -> Variant | None:
         own = self.request.own_code.get("variant")
-        return Variant(own.function, self.plan.seed) if own else None
+        return Variant(own.function, self._variant_seed) if own else None
 
     @cached_property
     def changes(self) -> dict[str, Any]:
         """How its model differs from a plain LLaMA. Empty if it is one."""
-        return changes_to_record(self.architecture, self.request.own_code.get("variant"), self.plan.seed)
+        return changes_to_record(self.architecture, self.request.own_code.get("variant"), self._variant_seed)
 
     def first_model(self, frozen_type: torch.dtype) -> Llama:
         """Matrices that LoRA leaves as they are need only the precision of the products."""
@@ -152,6 +152,8 @@ class Experiment:
         with seeded(self.plan.seed):
             model = Llama(self.architecture)
         recipe = RECIPES[self.plan.recipe]
+        biases = {name: shape for name, shape in unset_shapes(model).items() if len(shape) == 1}
+        fill(model, {name: torch.zeros(shape) for name, shape in biases.items()})
         fill(model, recipe.first_weights(unset_shapes(model), self.plan, self.data.vocabulary))
         if self.variant:
             self.variant.apply(model)
@@ -160,15 +162,11 @@ class Experiment:
     def _base_model(self) -> Llama:
         assert self.base
         weights = self._base_weights if self.plan.lora else self._read_base()
-        is_new_variant = self.variant and not self.base.has_variant
-        if is_new_variant:
-            weights = {name: weight.to(torch.float32, copy=True) for name, weight in weights.items()}
-        model = self.base.as_trained(weights, self.architecture)
-        if self.plan.lora:
-            model.requires_grad_(False)
-        if self.variant and is_new_variant:
-            self.variant.apply(model)
-        return model
+        return self.base.model(weights, self.architecture, self.plan.seed, bool(self.plan.lora)).train()
+
+    @property
+    def _variant_seed(self) -> int:
+        return self.base.variant_seed(self.plan.seed) if self.base else self.plan.seed
 
     @property
     def _added(self) -> range:

@@ -1,8 +1,11 @@
 """The finished run that `--extend` goes on from."""
 
 from pathlib import Path
+from typing import Any
 
 from llama_small import storage
+from llama_small.config.fields import flag_name
+from llama_small.config.identity import Config, edited_files, is_from_another_release
 from llama_small.config.saved import read_run_config
 from llama_small.console import say
 from llama_small.errors import UserError
@@ -26,8 +29,25 @@ class ExtendedRun:
             )
         self.fingerprint = fingerprint(storage.read_json(self.checkpoint / STATE_FILE)["crc32"])
 
-    def check_data(self, fingerprints: dict[str, str]) -> None:
-        recorded = read_run_config(self.folder)["fingerprints"]
+    def check(self, config: Config, changes: dict[str, Any]) -> None:
+        """Against the extension's config, and how its model differs from a plain LLaMA."""
+        saved = read_run_config(self.folder)
+        recorded = saved["fingerprints"]
+        fingerprints = config["fingerprints"]
+        edited = [
+            flag_name(name)
+            for name in ("variant", "optimizer")
+            if recorded.get(name) != fingerprints.get(name)
+        ]
+        if not is_from_another_release(saved):
+            edited += edited_files(saved, config)
+        elif "model_source" in changes:
+            edited.append("model/")
+        if edited:
+            raise UserError(
+                f"the code of {', '.join(edited)} has changed since {self.folder} was trained. "
+                "Go back to that code to extend it."
+            )
         if recorded["validation"] != fingerprints["validation"]:
             raise UserError(
                 f"the validation text is no longer that of {self.folder}, which may have trained on it. "

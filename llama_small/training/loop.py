@@ -4,7 +4,7 @@ from typing import Protocol
 
 from llama_small.data.batches import Batches
 from llama_small.errors import DivergedError
-from llama_small.execution.hardware import CompileError
+from llama_small.execution.compiling import CompileError
 from llama_small.training.cadence import Cadence
 from llama_small.training.signals import StoppedError, StopRequests
 from llama_small.training.step import Check, StepStats, Trainer

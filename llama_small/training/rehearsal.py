@@ -11,9 +11,9 @@ import torch
 from llama_small.config.fields import flag_name
 from llama_small.config.plan import Plan
 from llama_small.errors import UserError
-from llama_small.model.building import Variant, fill, seeded, unset_shapes
+from llama_small.model.building import Variant, fill, model_with, seeded, unset_shapes, weights_of
 from llama_small.model.llama import Llama
-from llama_small.model.probes import is_causal, probe_tokens
+from llama_small.model.probes import agree, is_causal, probe_tokens
 from llama_small.recipes.torch_optimizer import TorchOptimizer
 from llama_small.training.request import Request
 
@@ -36,18 +36,41 @@ def rehearse(request: Request, plan: Plan) -> None:
 def _variant(change: Function, plan: Plan) -> None:
     model = Llama(plan.architecture)
     fill(model, {name: 0.02 * torch.randn(shape) for name, shape in unset_shapes(model).items()})
-    Variant(change, plan.seed).apply(model)
-    model.logits(model(probe_tokens(model, most=8))).sum().backward()
+    variant = Variant(change, plan.seed)
+    variant.apply(model)
+    tokens = probe_tokens(model, most=8)
+    model.logits(model(tokens)).sum().backward()
     if not is_causal(model):
         raise UserError("with it, the model sees later tokens, and its loss would mean nothing.")
+    reopened = model_with(plan.architecture, weights_of(model), variant).eval()
+    if not agree(reopened.logits(reopened(tokens)), model.eval().logits(model(tokens))):
+        raise UserError(
+            "the model computes something else when it is opened again. Keep what the variant derives from "
+            "the weights in a parameter or a buffer, and draw random values from torch."
+        )
 
 
 def _optimizer(make: Function, plan: Plan) -> None:
-    weights = {"matrix": torch.ones(4, 6), "gain": torch.ones(6)}
-    optimizer = TorchOptimizer(weights, plan.lr, make)
-    gradients = {name: torch.randn_like(weight) for name, weight in weights.items()}
-    optimizer.step(gradients, step=0, lr_scale=1.0, failed=torch.zeros(()))
-    optimizer.restore(optimizer.saved())
+    def weights() -> dict[str, torch.Tensor]:
+        return {"matrix": torch.ones(4, 6), "gain": torch.ones(6)}
+
+    def take_step(optimizer: TorchOptimizer, step: int) -> None:
+        with seeded(step):
+            gradients = {name: torch.randn_like(weight) for name, weight in weights().items()}
+            optimizer.step(gradients, step, 1.0, torch.zeros(()))
+
+    unbroken = TorchOptimizer(weights(), plan.lr, make)
+    take_step(unbroken, 0)
+    copied = {name: weight.clone() for name, weight in unbroken.weights.items()}
+    resumed = TorchOptimizer(weights() | copied, plan.lr, make)
+    resumed.restore(unbroken.saved())
+    take_step(unbroken, 1)
+    take_step(resumed, 1)
+    if not all(map(torch.equal, unbroken.weights.values(), resumed.weights.values())):
+        raise UserError(
+            "it would resume with other steps, since its state_dict() lacks some of its state. "
+            "Keep counters and the like in self.state or in its groups."
+        )
 
 
 def _scheduler(shape: Function, plan: Plan) -> None:

@@ -13,7 +13,7 @@ from llama_small.config.settings import Settings
 from llama_small.console import duration, say
 from llama_small.data.text.survey import BYTES_PER_TOKEN, expected_tokens
 from llama_small.errors import UserError
-from llama_small.execution.hardware import Hardware
+from llama_small.execution.hardware import Hardware, prepare_hardware
 from llama_small.execution.memory import choose_micro_batch
 from llama_small.parallel.choice import check_layout
 from llama_small.parallel.layout import Layout
@@ -57,6 +57,7 @@ def fit_to_time(request: Request, hardware: Hardware, layout: Layout, began: flo
     guess = dataclasses.replace(request, settings=with_flags(**flags, max_tokens=choice.tokens, warmup="0"))
     experiment = Experiment(guess, world.main_first(guess.open_data))
 
+    hardware = prepare_hardware(asked.execution, hardware.device, experiment.plan)
     flags["batch_size"] = experiment.plan.batch_size
     micro_batch_size = choose_micro_batch(experiment.plan, asked.execution, hardware, layout)
     pace = measure_pace(experiment, hardware, layout, micro_batch_size)

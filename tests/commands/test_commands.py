@@ -98,7 +98,7 @@ def test_the_summarys_next_commands_work(command, small):
     assert "% of the data" in output
     generate, _, longer = map(shlex.split, output.split("Next:\n")[1].splitlines())
     assert command(*generate[1:])[1].startswith(generate[-1])
-    assert json.loads(command("train", *longer[3:], "--json")[1])["steps"] == 80
+    assert json.loads(command(*longer[1:], "--json")[1])["steps"] == 80
 
 
 def test_the_summary_names_overfitting(small):

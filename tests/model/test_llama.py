@@ -146,12 +146,15 @@ def test_dropout_keeps_the_mean_and_depends_only_on_a_sequences_key():
     assert torch.equal(dropout(x[2:], keys[2:], 0.25), dropped[2:])
 
 
-def test_the_logits_that_tell_a_plain_llama_are_those_of_transformers():
-    ours, tokens = miniature(architecture())
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_logits_that_tell_a_plain_llama_are_those_of_transformers(tied):
+    ours, tokens = miniature(architecture(tie_embeddings=tied))
     theirs = LlamaForCausalLM(their_config(ours.architecture))
-    theirs.load_state_dict({stored_name(name): weight for name, weight in ours.named_parameters()})
-    assert theirs(tokens).logits[0, -1].tolist() == pytest.approx(MINIATURE_LOGITS, abs=1e-5)
-    assert is_plain_llama(architecture())
+    theirs.load_state_dict(
+        {stored_name(name): weight for name, weight in ours.named_parameters()}, strict=not tied
+    )
+    assert theirs(tokens).logits[0, -1].tolist() == pytest.approx(MINIATURE_LOGITS[tied], abs=1e-5)
+    assert is_plain_llama(architecture(tie_embeddings=tied, seq_len=4096))
 
 
 @pytest.mark.parametrize(
@@ -170,3 +173,19 @@ def test_the_logits_that_tell_a_plain_llama_are_those_of_transformers():
 def test_an_edit_to_the_model_is_noticed(place, edit, monkeypatch):
     monkeypatch.setattr(f"llama_small.model.llama.{place}", edit)
     assert not is_plain_llama(architecture())
+
+
+def test_an_edit_to_the_tied_head_or_a_long_window_is_noticed(monkeypatch):
+    def windowed(q, k, v):
+        mask = torch.ones(q.size(2), q.size(2), dtype=torch.bool).tril().triu(-999)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("llama_small.model.attention.attend_causally", windowed)
+        assert is_plain_llama(architecture(seq_len=1000))
+        assert not is_plain_llama(architecture(seq_len=1001))
+    monkeypatch.setattr(
+        Llama, "logits", lambda model, x: x @ model.head_layer.weight.T / (1 if model.lm_head else 4)
+    )
+    assert is_plain_llama(architecture())
+    assert not is_plain_llama(architecture(tie_embeddings=True))

@@ -151,8 +151,7 @@ def test_compiled_bf16_lora_follows_the_eager_fp32_run(tuning):
 
 def test_the_next_command_and_a_saved_config_work(command, tuning):
     longer = command("finetune", *flags(tuning | LORA, out="tuned"))[1].splitlines()[-1].split()
-    assert longer[2] == "llama_small.finetune"
-    assert json.loads(command("finetune", *longer[3:], "--json")[1])["steps"] in (12, 13)
+    assert json.loads(command(*longer[1:], "--json")[1])["steps"] in (12, 13)
     assert "already finished" in command("finetune", "--config", "tuned", "--out", "tuned")[2]
     assert "use llama_small.finetune" in command("train", "--config", "tuned")[2]
 

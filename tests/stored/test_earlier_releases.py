@@ -30,8 +30,6 @@ def _project(_own_folders):
     shutil.copytree(Path(__file__).with_name("release-0.1.0"), ".", dirs_exist_ok=True)
     for file in Path().rglob("*.json"):
         file.write_text(file.read_text().replace("/project", Path.cwd().as_posix()))
-    for data in ("documents.jsonl", "examples.jsonl"):
-        os.utime(data, (1.6e9, 1.6e9))
 
 
 @pytest.fixture
@@ -109,3 +107,14 @@ def test_the_first_format_opens_and_resumes(capsys):
     assert load(folder).generate("The")
     assert train(folder, out=folder).summary["tokens"] == 256
     assert "Resuming from step 5" in capsys.readouterr().err
+
+
+def test_a_file_that_was_moved_into_place_is_other_data(again):
+    os.utime(write_jsonl("older.jsonl", make_documents(30, seed=1)), (1e9, 1e9))
+    Path("older.jsonl").replace("documents.jsonl")
+    assert "its data has been written to" in again(FINISHED)[2]
+
+
+def test_an_edited_model_never_gets_the_old_result(again, monkeypatch):
+    monkeypatch.setattr("llama_small.model.llama.rotate", lambda x, rope: x)
+    assert "another experiment" in again(FINISHED)[2]

@@ -65,6 +65,35 @@ def shifted(model):
 def capped(model):
     model.lm_head.register_forward_hook(lambda module, inputs, logits: 3 * (logits / 3).tanh())
 
+class Recurrent(nn.GRU):
+    def forward(self, x, rope, attend):
+        return super().forward(x)[0]
+
+def recurrent(model):
+    model.layers[0].self_attn = Recurrent(32, 32, batch_first=True)
+
+def deeper(model):
+    model.layers.append(type(model.layers[0])(model.architecture))
+
+def unsaved_signs(model):
+    signs = torch.randn(32).sign()
+    model.embed_tokens.register_forward_hook(lambda module, inputs, x: x * signs)
+
+def looped(model):
+    model.layers[1] = model.layers[0]
+
+def derived(model):
+    scale = 1 + 99 * model.embed_tokens.weight.std().item()
+    model.norm.register_forward_hook(lambda module, inputs, x: x * scale)
+
+class Counting(torch.optim.SGD):
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        self.param_groups[0]["lr"] /= self.steps
+        super().step()
+
 def peeking(model):
     model.norm.register_forward_hook(lambda module, inputs, x: x.roll(-1, 1))
 
@@ -120,7 +149,15 @@ def check_agreement_with_a_plain_forward_pass(values, variant="none"):
 
 
 @pytest.mark.parametrize(
-    "variant", [f"{IDEAS}:qk_norm", f"{IDEAS}:squared_relu", "mine:shifted", "mine:capped"]
+    "variant",
+    [
+        f"{IDEAS}:qk_norm",
+        f"{IDEAS}:squared_relu",
+        "mine:shifted",
+        "mine:capped",
+        "mine:recurrent",
+        "mine:deeper",
+    ],
 )
 def test_training_evaluating_and_generating_follow_a_variant(small, variant):
     check_agreement_with_a_plain_forward_pass(small, variant)
@@ -287,6 +324,8 @@ def test_python_takes_the_functions_themselves(small):
     [
         ("--variant mine.py:mistaken", "model.layers[0].attention.scale = 2"),
         ("--variant mine.py:peeking", "sees later tokens"),
+        ("--variant mine.py:derived", "when it is opened again"),
+        ("--optimizer mine.py:Counting", "would resume with other steps"),
         ("--variant mine.py:absent", "no function or class absent"),
         ("--variant nowhere.py:idea", "no file at nowhere.py"),
         ("--optimizer no.such.module:Adam", "there is no module"),
@@ -304,3 +343,19 @@ def test_a_mistake_comes_out_before_any_work(command, small, arguments, message)
 def test_a_parameter_that_no_optimizer_owns_is_an_error(small):
     with pytest.raises(UserError, match=r"no optimizer owns the parameter layers\.0\.input_layernorm"):
         run(small, optimizer="mine.py:matrices_only")
+
+
+@pytest.mark.parametrize("variant", ["mine.py:unsaved_signs", "mine.py:looped"])
+def test_a_variants_model_goes_on_under_another_seed_with_lora_and_added_tokens(small, tuning, variant):
+    base = str(run(small, variant=variant).folder)
+    Path("val.jsonl").write_text("".join(Path(tuning["data"]).read_text().splitlines(keepends=True)[:9]))
+    values = tuning | {"model": base, "val_data": "val.jsonl", "lora": True, "add_tokens": ["Say "]}
+    result = run(values, variant=variant, seed=1)
+    scores = load(result, variant=variant, precision="fp32").evaluate("val.jsonl")
+    assert scores.loss == pytest.approx(result.summary["best_val_loss"], abs=1e-4)
+
+
+def test_a_run_is_not_extended_by_other_code(command, small):
+    folder = run(small, variant="mine.py:hooked").folder
+    Path("mine.py").write_text(MINE.replace("5 * output", "2 * output"))
+    assert "the code of --variant has changed" in command("train", "--extend", folder, "--max-steps", 20)[2]
