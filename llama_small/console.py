@@ -63,7 +63,9 @@ class Progress:
     """A bar on a terminal, and a plain line now and then in a log file."""
 
     def __init__(self, title: str, total: int, unit: str, start: int = 0) -> None:
-        self._title, self._total, self._start, self._done = title, total, start, start
+        self._title = title
+        self._total = total
+        self._start = self._done = start
         self._began = self._printed = time.monotonic()
         self._amount = (lambda size: short(size, "B")) if unit == "B" else str
         self._bar = tqdm(
@@ -76,7 +78,8 @@ class Progress:
             dynamic_ncols=True,
             leave=False,
         )
-        self.status, self._has_begun = "", False
+        self.status = ""
+        self._has_begun = False
 
     def advance(self, amount: int) -> None:
         self._done += amount
@@ -85,7 +88,9 @@ class Progress:
         now = time.monotonic()
         if amount and not self._has_begun:
             # The first step includes compiling, and says nothing about the rest.
-            self._start, self._began, self._has_begun = self._done, now, True
+            self._start = self._done
+            self._began = now
+            self._has_begun = True
         elif self._bar.disable and amount and now - self._printed >= SECONDS_BETWEEN_PLAIN_LINES:
             self._printed = now
             if not self._total:  # It isn't known.

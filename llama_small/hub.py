@@ -5,6 +5,7 @@ from pathlib import Path, PurePath
 
 from llama_small import storage
 from llama_small.config.model_config import architecture_of
+from llama_small.console import say
 from llama_small.errors import UserError
 from llama_small.file_names import (
     ADAPTER_FILE,
@@ -76,6 +77,7 @@ def _candidates(path: Path) -> list[Path]:
 
 
 def _download_model(name: str) -> Path:
+    say(f"No folder {name} exists here, so it is fetched from the Hub")
     folder = _download(name, [CONFIG_FILE])
     if not (folder / CONFIG_FILE).is_file():
         raise UserError(f"{name} has no config.json, so it is not a model in transformers' format.")

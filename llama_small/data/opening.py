@@ -6,7 +6,7 @@ from llama_small.data.dataset import Dataset
 from llama_small.data.examples.example_set import open_examples
 from llama_small.data.text.corpus import open_corpus
 from llama_small.errors import UserError
-from llama_small.reading.conversations import holds_examples
+from llama_small.reading.conversations import holds_examples, refuse_fields_beside_text
 from llama_small.reading.documents import Reader
 from llama_small.reading.sources import Source, choose_sources, joined
 from llama_small.tokenizer.chat import marker_pattern
@@ -34,6 +34,8 @@ def open_dataset(settings: Settings, tokenizer: Tokenizer | None, token_budget: 
             raise UserError(
                 f"--template and --loss-on-prompt are for examples, and {plain} {HOW_TO_NAME_FIELDS}"
             )
+        for file in training.files:
+            refuse_fields_beside_text(file, settings.data, tuning.fields)
         if not tuning.literal_markers:
             _refuse_markers(training, as_json(tokenizer))
         say(f"Fine-tuning on all of the text: {plain} {HOW_TO_NAME_FIELDS}")

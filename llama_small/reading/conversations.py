@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,12 +10,12 @@ from llama_small.config.tuning_settings import Fields
 from llama_small.console import say
 from llama_small.errors import UserError
 from llama_small.reading.documents import Tally
+from llama_small.reading.faults import faults_named
 from llama_small.reading.files import DataFile
+from llama_small.reading.formats import read_fields
 from llama_small.reading.formats.records import USUAL_FIELDS
 from llama_small.reading.objects import read_objects
-from llama_small.reading.schema.record_fields import (
-    Record,
-)
+from llama_small.reading.schema.record_fields import Record, lost_fields
 from llama_small.reading.schema.record_shapes import (
     PROMPT_FIELDS,
     RESPONSE_FIELDS,
@@ -54,11 +53,31 @@ def holds_examples(file: DataFile, settings: DataSettings, fields: Fields | None
             return bool(record.find(PROMPT_FIELDS) and record.find(RESPONSE_FIELDS))
         return bool(record.find(PROMPT_FIELDS))
 
-    lenient = replace(settings, skip_bad_records=True)
-    with suppress(UserError):  # The reader of text then says what is wrong.
-        verdicts = read_objects(file, lenient, Tally(), is_example, header_names(fields))
-        return any(islice(verdicts, RECORDS_TO_RECOGNISE))
-    return False
+    return any(map(is_example, _first_records(file, settings, header_names(fields))))
+
+
+def refuse_fields_beside_text(file: DataFile, settings: DataSettings, fields: Fields) -> None:
+    """In a fine-tune, a summary or a label beside the text is likely what the model should learn."""
+    if settings.text_field:
+        return
+    for values in _first_records(file, settings, USUAL_FIELDS):
+        record = Record(values, fields.ignored)
+        if text_field := record.find(USUAL_FIELDS):
+            text = str(record.take(text_field))
+            if lost := lost_fields(record.unused(), [text]):
+                name = next(iter(lost))
+                raise UserError(
+                    f'{file.name} has the field "{name}" beside "{text_field}". If one answers the other, '
+                    f"pass --prompt-field and --response-field. For the text alone, pass --text-field "
+                    f"{text_field}."
+                )
+
+
+def _first_records(file: DataFile, settings: DataSettings, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    # A fault is reported by whichever reader then takes the file.
+    with suppress(UserError), faults_named(file, settings, lambda: 0):
+        records = (record for _, record in read_fields(file, settings, names) if isinstance(record, dict))
+        yield from islice(records, RECORDS_TO_RECOGNISE)
 
 
 def read_conversations(

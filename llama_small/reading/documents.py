@@ -50,13 +50,16 @@ class Reader:
         max_documents: int | None = None,
         char_budget: float | None = None,
         on_read: Callable[[int], None] = lambda size: None,
+        fault_in: Callable[[str], str | None] | None = None,
     ) -> None:
+        """`fault_in` gives a further cause for which a text is a bad record, such as a tokenizer's."""
         self.files = files
         self.settings = settings
         self.tally = Tally()
         self._max_documents = max_documents
         self._char_budget = char_budget
         self._on_read = on_read
+        self._fault_in = fault_in
 
     def __iter__(self) -> Iterator[Section]:
         return one_by_one(self.in_bulk())
@@ -110,16 +113,24 @@ class Reader:
         line = 0
         is_text_file = kind_of(file) not in RECORD_KINDS
         with faults_named(file, self.settings, lambda: line):
-            for record in read_records(file, self.settings, self._on_read):
+            for record in self._records(file):
                 line = record.line
                 if isinstance(record, Section):
-                    record = self._encoding_fault(record, is_text_file) or record
+                    record = self._encoding_fault(record, is_text_file) or self._fault(record) or record
                 if isinstance(record, BadRecord):
                     refuse_unless_skipped(record, self.settings)
-                if isinstance(record, Documents) and self._reaches_a_limit(record):
-                    yield from record.sections()
-                else:
-                    yield record
+                yield record
+
+    def _records(self, file: DataFile) -> Iterator[Text | BadRecord]:
+        for record in read_records(file, self.settings, self._on_read):
+            if isinstance(record, Documents) and (self._reaches_a_limit(record) or self._fault(record)):
+                yield from record.sections()
+            else:
+                yield record
+
+    def _fault(self, text: Text) -> BadRecord | None:
+        cause = self._fault_in and self._fault_in(text.text)
+        return BadRecord(cause, line=0) if cause else None  # Documents in bulk have no lines of their own.
 
     def _reaches_a_limit(self, documents: Documents) -> bool:
         if self._max_documents and self.tally.documents + len(documents.texts) >= self._max_documents:

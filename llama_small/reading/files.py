@@ -8,6 +8,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import IO, Any, Literal, NamedTuple
 
 from fsspec.compression import compr
@@ -51,6 +52,7 @@ class FileType(NamedTuple):
     compression: str | None
 
 
+@lru_cache(maxsize=1)  # Reading a file asks for its type many times.
 def file_type(name: str) -> FileType:
     """dir/Part-1.JSONL.gz -> dir/part-1, jsonl, json, gzip"""
     stem = name.lower()
@@ -133,7 +135,9 @@ class _Metered(io.RawIOBase):
     """Tells `on_read`, if the file is read from start to end, and notices if it ends early."""
 
     def __init__(self, file: DataFile, raw: IO[bytes], on_read: Callable[[int], None] | None) -> None:
-        self._file, self._raw, self._on_read = file, raw, on_read
+        self._file = file
+        self._raw = raw
+        self._on_read = on_read
         self._missing = file.size
 
     def readable(self) -> bool:

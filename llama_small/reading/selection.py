@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from pathlib import PurePath
 
 from llama_small import file_names
 from llama_small.errors import UserError
@@ -14,15 +15,31 @@ from llama_small.reading.splits import name_splits, parent, with_folders
 
 LeftOut = defaultdict[str, list[DataFile]]  # by reason
 HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/|~\$)|~$")
+FOLDERS = "(.*/)?"
+# By reason, the paths that are nobody's corpus. They match in any letter case, unless marked (?-i:...).
 CLUTTER = {
-    "environments": r"(.*/)?(site-packages|node_modules|__pycache__|[^/]*\.egg-info)/.*|(.*/)?",
-    "logs": r".*\.(log(\.\d+)?|out|err)|(.*/)?wandb/.*",
-    "metadata": r"(.*/)?((readme([-_.]\w\w){0,2}|licen[sc]e(-mit|-apache|-bsd)?|copying|notice|citation"
-    r"|(sha\d*|md5)sums?|checksums?|metadata)(\.\w+)?|_success|desktop\.ini|requirements\.txt"
-    r"|cache-\w{16}.*\.arrow|(dataset_(infos?|dict)|dataset-metadata|config|state|manifest|stats|croissant"
-    r"|datapackage|package(-lock)?)\.json)|.*\.(crc|lock|md5|sha256|ipynb)",
-    "our own output": rf".*({file_names.CACHE_ENTRY.pattern}.*|(gsm8k|game24)-\d{{8}}-\d{{6}}\.jsonl)",
+    "environments": [
+        FOLDERS + r"(site-packages|node_modules|__pycache__|[^/]*\.egg-info)/.*",
+        FOLDERS,  # The listing gives a virtual environment as a whole.
+    ],
+    "logs": [r".*\.(log(\.\d+)?|out|err)", FOLDERS + "wandb/.*"],
+    "notebooks": [r".*\.ipynb"],
+    "metadata": [
+        FOLDERS + r"(readme([-_.]\w\w){0,2}|licen[sc]e(-mit|-apache|-bsd)?|dataset_card)(\.\w+)?",
+        FOLDERS + r"(?-i:COPYING|NOTICE|CITATION|DATASHEET|METADATA)(\.\w+)?",  # Notice.txt is a title.
+        FOLDERS + r"((sha\d*|md5)sums?|checksums?)(\.\w+)?",
+        FOLDERS + r"(_success|desktop\.ini|requirements\.txt|cache-\w{16}.*\.arrow)",
+        FOLDERS + r"metadata\.(jsonl?|[ct]sv|parquet|ya?ml|xml)",
+        FOLDERS + r"(dataset_(infos?|dict)|dataset-metadata|croissant|datapackage)\.json",
+        FOLDERS + r"(config|state|manifest|stats|package(-lock)?)\.json",
+        r".*\.(crc|lock|md5|sha256|cff)",
+    ],
+    "our own output": [rf".*{file_names.CACHE_ENTRY.pattern}.*", r".*(gsm8k|game24)-\d{8}-\d{6}\.jsonl"],
 }
+CLUTTER_PATTERNS = {why: re.compile("|".join(paths), re.IGNORECASE) for why, paths in CLUTTER.items()}
+PROJECT_FILES = (
+    "__init__.py setup.py pyproject.toml package.json Cargo.toml go.mod pom.xml CMakeLists.txt Makefile"
+)
 # A file that tells one of our folders, and the file that is beside it there.
 OUR_FOLDERS = {
     file_names.LOCK_FILE: file_names.LOCK_FILE,
@@ -43,7 +60,9 @@ def select(
     folders = [found.folder or parent(found.file.name) for found in files]
     root = os.path.commonprefix(folders).rfind("/") + 1  # noqa: RUF071 (commonpath can't take URLs)
     files = _without_clutter(files, root, left_out)
-    return _with_splits(files, root, taken) if has_splits else files
+    if has_splits:
+        files = _without_scripts(_with_splits(files, root, taken), left_out)
+    return files
 
 
 def _without_clutter(files: list[Found], root: int, left_out: LeftOut) -> list[Found]:
@@ -57,7 +76,7 @@ def _without_clutter(files: list[Found], root: int, left_out: LeftOut) -> list[F
             return "hidden"
         if name.startswith(ours):
             return "our own output"
-        matches = (why for why, pattern in CLUTTER.items() if re.fullmatch(pattern, name[root:].lower()))
+        matches = (why for why, pattern in CLUTTER_PATTERNS.items() if pattern.fullmatch(name[root:]))
         return next(matches, "") or ("binary" if kind_of(found.file) == "binary" else "")
 
     reasons = [reason(found) for found in files]
@@ -78,7 +97,7 @@ def _with_splits(files: list[Found], root: int, taken: Collection[object]) -> li
         if found.file.type.kind == "source":  # train.py and test/ are a program's, unless a train/ is there.
             paths = [path for path in paths if path.endswith("/") and parent(path) in with_train]
         if clear := [path for path in paths if splits[path] != "unclear"]:
-            path = max(reversed(clear), key=lambda path: splits[path] != "train")
+            path = next((path for path in clear if splits[path] != "train"), clear[0])
             return found._replace(split=splits[path], split_in=name[:root] + parent(path))
         # The folders above one that was named, such as ~/dev/, mean nothing by themselves.
         if paths and root + len(paths[-1]) >= len(found.folder) and found.file.identity not in taken:
@@ -91,22 +110,78 @@ def _with_splits(files: list[Found], root: int, taken: Collection[object]) -> li
     return [with_split(found) for found in files]
 
 
-def refuse_unclear_folders(files: list[Found]) -> None:
-    """`files` are about to be read together. Naming several of them is a choice, and a folder isn't."""
-    choices: defaultdict[tuple[str, str], defaultdict[str, list[DataFile]]]
-    choices = defaultdict(lambda: defaultdict(list))
-    for file, _, folder, split, split_in in (found for found in files if found.folder):
-        kind = kind_of(file)
-        choices[folder, "kinds of file"][kind if kind in RECORD_KINDS else "text"].append(file)
-        if kind == "source" or file.type.suffix == "txt":  # Markdown goes with either.
-            choices[folder, "kinds of text"][kind].append(file)
-        if split == "train" and split_in.startswith(folder):
-            choices[folder, "configurations"][split_in.removeprefix(folder) or "./"].append(file)
-        stem = f"copies of {file.type.stem.rpartition('/')[2]}.{file.type.suffix}"
-        choices[parent(file.name), stem][file.type.compression or "plain"].append(file)
-    for (folder, what), groups in choices.items():
-        if len(groups) > 1:
+def _without_scripts(files: list[Found], left_out: LeftOut) -> list[Found]:
+    """Source code beside a train split of something else is what made that split."""
+    data_sets = {f.split_in for f in files if f.split == "train" and f.file.type.kind != "source"}
+    kept = []
+    for found in files:
+        if found.file.type.kind == "source" and not found.split and parent(found.file.name) in data_sets:
+            left_out["scripts"].append(found.file)
+        else:
+            kept.append(found)
+    return kept
+
+
+def of_one_kind(files: list[Found], left_out: LeftOut) -> list[Found]:
+    """Of `files` that are to be read together. Naming several of them is a choice, and a folder isn't."""
+    folders = defaultdict(list)
+    for found in files:
+        if found.folder:
+            folders[found.folder].append(found)
+    project_data = []
+    for folder, found_inside in folders.items():
+        inside = [found.file for found in found_inside]
+        if _is_source_tree(folder, inside):
+            project_data += [file for file in inside if kind_of(file) in RECORD_KINDS]
+        else:
+            _refuse_several_kinds(folder, inside)
+        _refuse_configurations(folder, found_inside)
+        _refuse_copies(inside)
+    left_out["a source tree's data files"] += project_data
+    paths = {file.path for file in project_data}
+    return [found for found in files if found.file.path not in paths]
+
+
+def _is_source_tree(folder: str, files: list[DataFile]) -> bool:
+    """A project that holds more than a little data may be there for the sake of that data."""
+    code = sum(file.size for file in files if file.type.kind == "source")
+    data = sum(file.size for file in files if file.type.kind in RECORD_KINDS or file.type.suffix == "txt")
+    return data < code / 10 and any(os.path.exists(folder + name) for name in PROJECT_FILES.split())
+
+
+def _refuse_several_kinds(folder: str, files: list[DataFile]) -> None:
+    kinds: dict[str, list[DataFile]] = defaultdict(list)
+    for file in files:
+        kinds[kind_of(file)].append(file)
+    # Markdown and the like go with source code.
+    has_prose = any(file.type.suffix == "txt" for file in kinds.get("text", []))
+    if len(kinds) > 1 and (has_prose or any(kind in RECORD_KINDS for kind in kinds)):
+        endings = dict.fromkeys(PurePath(group[0].name).suffix for group in kinds.values())
+        globs = " ".join(f"'{folder}**/*{ending}'" for ending in endings if ending)
+        raise UserError(
+            f"{folder} holds several kinds of file: {describe(kinds)}. Name those to read, with paths or "
+            f"with one or more globs such as {globs}."
+        )
+
+
+def _refuse_configurations(folder: str, files: list[Found]) -> None:
+    configurations = defaultdict(list)
+    for found in files:
+        if found.split == "train" and found.split_in.startswith(folder):
+            configurations[found.split_in.removeprefix(folder) or "./"].append(found.file)
+    if len(configurations) > 1:
+        raise UserError(
+            f"{folder} holds several configurations: {describe(configurations)}. Name one or more of them."
+        )
+
+
+def _refuse_copies(files: list[DataFile]) -> None:
+    first: dict[tuple[str, str], DataFile] = {}
+    for file in files:
+        other = first.setdefault((file.type.stem, file.type.suffix), file)
+        if other.type.compression != file.type.compression:
+            name = PurePath(other.name).name
             raise UserError(
-                f"{folder} holds several {what}: {describe(groups)}. Name those to read, with a path or "
-                "a quoted glob such as 'FOLDER/**/*.txt' for each."
+                f"{parent(file.name)} holds several copies of {name}: {PurePath(file.name).name} is one. "
+                "Name the files to read, or move one copy away."
             )

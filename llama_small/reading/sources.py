@@ -1,5 +1,6 @@
 """From the data flags to the files that are trained on, validated on or scored."""
 
+import glob
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +13,15 @@ from llama_small.errors import UserError
 from llama_small.locations import short_name, without_secrets
 from llama_small.reading.files import DataFile, describe
 from llama_small.reading.listing import Found, standard_library
-from llama_small.reading.selection import LeftOut, refuse_unclear_folders, select
+from llama_small.reading.selection import LeftOut, of_one_kind, select
 from llama_small.reading.splits import mentions_held_out, parent
 from llama_small.storage import fingerprint
 
 # A validation split that is below both of these is likelier a note, and no verdict should rest on it.
 SMALLEST_SPLIT_BYTES = 2_000
 SMALLEST_SPLIT_SHARE = 0.05
+# More --val-data paths than this are the files of one set, and no longer each a set with a loss of its own.
+MOST_VALIDATION_SETS = 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Source:
     share: float = 1.0  # of the training tokens; 0 for a source that is only validated on
     label: str = ""  # short, unique in its list, and no path
     split_of: str | None = None  # the label of the training source beside which it was found
+    split_in: tuple[str, ...] = ()  # the folders of that source whose validation split it is
 
     @cached_property
     def size(self) -> int:
@@ -40,8 +44,8 @@ class Source:
     def key(self) -> str:
         """Changes whenever the documents could."""
         files = "//".join([f"{file.path} {file.size} {file.stamp}" for file in self.files])
-        s = self.settings
-        return fingerprint(files, s.text_field, s.split_on, s.csv_quotes, s.encoding, s.skip_bad_records)
+        names = ("text_field", "split_on", "csv_quotes", "encoding", "skip_bad_records")
+        return fingerprint(files, *(getattr(self.settings, name) for name in names))
 
 
 class Sources(NamedTuple):
@@ -52,6 +56,8 @@ class Sources(NamedTuple):
 
 def choose_sources(settings: DataSettings) -> Sources:
     validation, unused_test = _held_out_sources(settings.val_data, settings, ("validation", "test"))
+    if len(validation) > MOST_VALIDATION_SETS:
+        validation = [joined(validation)]
     test, unused_validation = _held_out_sources(settings.held_out, settings, ("test", "validation"))
     set_aside = unused_test + unused_validation
     taken = {file.identity for source in validation + test for file in source.files}
@@ -84,7 +90,7 @@ def choose_sources(settings: DataSettings) -> Sources:
         _tell_read(source)
         _tell_left_out(paths, left_out)
         if own_split:
-            validation.append(_own_split(source, _files(own_split)))
+            validation.append(_own_split(source, own_split))
     if unused := list({file.identity: file for file in set_aside if file.identity not in taken}.values()):
         test.append(Source(some([file.name for file in unused]), unused, settings, label="set aside"))
     return Sources(training, validation, test)
@@ -101,15 +107,6 @@ def joined(sources: list[Source]) -> Source:
     files = [file for source in sources for file in source.files]
     label = some([source.label for source in sources], 2)
     return Source(some([source.name for source in sources], 2), files, sources[0].settings, label=label)
-
-
-def find_sources(settings: DataSettings) -> tuple[list[Source], Source | None]:
-    training, validation, _ = choose_sources(settings)
-    return training, joined(validation) if validation else None
-
-
-def source_to_score(settings: DataSettings) -> Source:
-    return joined(sources_to_score(settings))
 
 
 def _held_out_sources(
@@ -145,9 +142,14 @@ def _held_out_sources(
     if not chosen:
         raise _nothing_left(paths, "score or validate on", left_out)
     taken: set[object] = set()
-    groups = [_distinct(chosen[path], taken, left_out) for path in dict.fromkeys(paths)]
+    matches = defaultdict(list)
+    for path in dict.fromkeys(paths):
+        for found in _distinct(chosen[path], taken, left_out):
+            # Each match of a glob is a path of its own, as it would be if the shell had expanded it.
+            match = (found.folder or found.file.name) if glob.has_magic(path) else path
+            matches[match].append(found._replace(location=match))
     _tell_left_out(paths, left_out)
-    return _as_sources([files for files in groups if files], settings), left_out[f"{wanted[1]} split"]
+    return _as_sources(list(matches.values()), settings), left_out[f"{wanted[1]} split"]
 
 
 def _as_sources(groups: list[list[Found]], settings: DataSettings) -> list[Source]:
@@ -177,9 +179,10 @@ def _data_set(found: Found) -> str:
     return found.folder or parent(found.file.name)
 
 
-def _own_split(source: Source, files: list[DataFile]) -> Source:
-    name = some([file.name for file in files])
-    split = Source(name, files, source.settings, source.share, source.label, split_of=source.label)
+def _own_split(source: Source, files: list[Found]) -> Source:
+    name = some([found.file.name for found in files])
+    folders = tuple(sorted({found.split_in for found in files}))
+    split = replace(source, name=name, files=_files(files), split_of=source.label, split_in=folders)
     if split.size < min(SMALLEST_SPLIT_BYTES, SMALLEST_SPLIT_SHARE * source.size):
         raise UserError(
             f"{name} is named as a validation split, but has only {split.size:,} bytes. Pass --no-splits if "
@@ -200,8 +203,7 @@ def _distinct(files: list[Found], taken: set[object], left_out: LeftOut) -> list
         else:
             taken.add(found.file.identity)
             distinct.append(found)
-    refuse_unclear_folders(distinct)
-    return distinct
+    return of_one_kind(distinct, left_out)
 
 
 def _name(paths: Sequence[str]) -> str:
@@ -211,7 +213,7 @@ def _name(paths: Sequence[str]) -> str:
 def _tell_read(source: Source) -> None:
     kinds: dict[str, list[DataFile]] = defaultdict(list)
     for file in source.files:
-        kinds[file.type.kind if file.type.kind != "unknown" else "other"].append(file)
+        kinds["other" if file.type.kind == "unknown" else file.type.kind].append(file)
     count = f"{len(source.files):,} files" if len(source.files) > 1 else "1 file"
     mixture = f": {describe(kinds)}" if len(kinds) > 1 else ""
     say(f"Reading {source.name}: {count}, {short(source.size, 'B')}{mixture}")
@@ -224,6 +226,8 @@ def _tell_left_out(paths: Sequence[str], left_out: LeftOut) -> None:
     if size_and_reasons := describe(left_out):
         size = sum(file.size for files in left_out.values() for file in files)
         say(f"Left out {short(size, 'B')} of {_name(paths)}: {size_and_reasons}.{_no_splits(left_out)}")
+    if left_out.get("logs"):
+        say("To train on logs beside other text, give them a --data path of their own, with --weights")
 
 
 def _nothing_left(paths: Sequence[str], purpose: str, left_out: dict[str, list[DataFile]]) -> UserError:

@@ -9,10 +9,12 @@ from llama_small.reading.files import file_type
 SPLIT_WORDS = (
     dict.fromkeys(["train", "training"], "train")
     | dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "validation")
-    | dict.fromkeys(["test", "testing", "devtest"], "test")
+    | dict.fromkeys(["test", "testing", "devtest", "heldout", "holdout"], "test")
 )
 # Numbers, sizes, hashes and filler, as in train_10M, testset or test-00000-of-00002-a09b74b3ef9c3b56.
 NO_WORD = re.compile(r"[0-9a-f]{16,}|\d+(?:[kmb](?![a-z]))?|(?<![a-z])of(?![a-z])|data|set|split|part|shard")
+WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z][a-z])")  # as in wikiTest
+TWO_WORDS = re.compile(r"(h[eo]ld)[-_ ]out")
 
 
 def with_folders(path: str) -> list[str]:
@@ -53,6 +55,8 @@ def mentions_held_out(path: str) -> bool:
 
 
 def _split_and_other_words(path: str) -> tuple[str, tuple[str, ...]]:
-    words = re.findall(r"[^\W_]+", NO_WORD.sub(" ", file_type(path.removeprefix(parent(path))).stem))
+    name = WORD_START.sub(" ", path.removeprefix(parent(path)))
+    stem = TWO_WORDS.sub(r"\1out", file_type(name).stem)
+    words = re.findall(r"[^\W_]+", NO_WORD.sub(" ", stem))
     word = next((word for word in reversed(words) if word in SPLIT_WORDS), "")
     return SPLIT_WORDS.get(word, ""), tuple(other for other in words if other != word)

@@ -2,8 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Sized
-from functools import cached_property
+from collections.abc import Callable, Sequence, Sized
+from functools import cache, cached_property
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llama_small.file_names import GENERATION_CONFIG, TOKENIZER_CONFIG
-from llama_small.tokenizer.coverage import Coverage, encode_or_refuse
+from llama_small.tokenizer.coverage import Coverage, UnencodableError, encode_or_refuse
 
 SPACE = "\u2581"  # how a token spells a space
 # The text before a cut is encoded again with what follows, so that this gets no leading space.
@@ -75,6 +75,22 @@ class Tokenizer(ABC):
         if self._coverage:
             self._coverage.check(texts, joined.ids)
         return joined
+
+    def fault_finder(self) -> Callable[[str], str | None] | None:
+        """A function that says why `encode` would refuse a text, if it would. None if nothing is refused."""
+        if not self._coverage:
+            return None
+
+        def fault_in(text: str) -> str | None:
+            try:
+                self.encode(text)
+            except UnencodableError as error:
+                return str(error).removesuffix(".")
+            return None
+
+        # Encoding each text twice would be slow, and nearly all consist of characters that encode alone.
+        fault_in_character = cache(fault_in)
+        return lambda text: fault_in(text) if any(map(fault_in_character, set(text))) else None
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:

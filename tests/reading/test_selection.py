@@ -54,6 +54,10 @@ LAYOUTS = {
     "no word for train": (["poems.txt"], ["poems_val.txt"], ["poems_test.txt"]),
     "whole names": (["one.txt", "the-turing-test.txt", "wiki_00"], ["dev/two.txt"], ["test/three.txt"]),
     "joined words": (["trainset.jsonl"], ["valset.jsonl"], ["TestData.jsonl", "metadata.jsonl"]),
+    "capitals": (["wikiTrain.txt"], ["wikiValid.txt"], ["wikiTest.txt", "wiki_held-out.txt"]),
+    "named twice over": (["train/train.jsonl"], ["val/val.jsonl"], ["test/test.jsonl"]),
+    "scripts beside a split": (["train.txt"], ["val.txt"], ["prepare.py", "download.sh"]),
+    "articles": (["Citation.txt", "Metadata.txt", "Notice.txt"], [], ["NOTICE.txt", "CITATION.cff"]),
     "train and more": (["extra.jsonl", "train.jsonl"], [], []),
     "titles": (["Dev diary.txt", "Readme First - a tale.txt", "Test pilot.txt", "Train wreck.txt"], [], []),
     "topics": (["game-dev-news.jsonl", "soil-test-kits/a.jsonl", "test-pilots.jsonl"], [], []),
@@ -125,7 +129,7 @@ def test_a_growing_log_changes_nothing():
         (["main/train.jsonl", "socratic/train.jsonl"], "configurations: main/.*socratic/"),
         (["train.csv", "train-00000-of-00001.parquet"], "kinds of file: parquet, 100B.*csv, 100B"),
         (["a.md", "b.md", "export.json"], r"kinds of file: text, 200B \(a.md, b.md\); json, 100B"),
-        (["book.txt", "prepare.py"], "kinds of text: text, 100B.*source, 100B"),
+        (["book.txt", "prepare.py"], r"kinds of file: text, 100B.*source, 100B.*d/\*\*/\*\.txt'"),
         (["a.jsonl", "a.jsonl.gz"], "copies of a.jsonl"),
         (["test.jsonl"], "no file left to train on.*test split.*--no-splits"),
         (["c4-validation.0.json", "c4-validation.1.json"], "no file left to train on.*validation split"),
@@ -260,3 +264,29 @@ def test_the_built_in_corpus_is_the_library_without_tests_or_installed_packages(
     assert 5e6 < sum(file.size for file in files) < 20e6
     assert any(file.path.endswith("argparse.py") for file in files)
     assert not any("site-packages" in file.path or "/test/" in file.path for file in files)
+
+
+def test_a_source_tree_keeps_its_text_and_leaves_out_its_data_unless_that_is_much():
+    tree("pyproject.toml", "src/a.py", size=2000)
+    tree("notes.txt", "src/fixture.json")
+    assert chosen()[0] == ["notes.txt", "pyproject.toml", "src/a.py"]
+    tree("data/stories.jsonl", size=1000)
+    with pytest.raises(UserError, match="several kinds"):
+        chosen()
+
+
+def test_a_glob_gives_the_same_sets_to_score_or_validate_on_quoted_or_not():
+    tree("x.txt", "few/a.txt", "few/b/c.txt", *(f"many/{number}.txt" for number in range(20)))
+    assert scored("d/few/*") == scored(*sorted(glob.glob("d/few/*"))) == [["few/a.txt"], ["few/b/c.txt"]]
+    for pattern, sizes in [("d/few/*", [1, 1]), ("d/many/*", [20])]:
+        quoted, expanded = (
+            choose_sources(DataSettings(data="d/x.txt", val_data=paths)).validation
+            for paths in (pattern, sorted(glob.glob(pattern)))
+        )
+        assert [(one.label, one.key) for one in quoted] == [(one.label, one.key) for one in expanded]
+        assert [len(one.files) for one in quoted] == sizes
+
+
+def test_splits_that_are_named_by_both_folder_and_file_are_one_data_set():
+    tree("train/train.jsonl", "test/test.jsonl")
+    assert scored("d") == scored("d/*") == [["test/test.jsonl"]]

@@ -136,6 +136,7 @@ def open_examples(
     chosen = choose_validation(sources, given, lambda source: all_examples(source, tokenizer, fields, None))
     tests = [unseen_in_test(source, fields) for source in sources.test]
     unseen = [*(one.unseen for one in chosen), *tests]
+    held_out = [one.examples.facts["digest"] for one in chosen if not one.offered]
 
     training = []
     repeats = 0
@@ -143,8 +144,8 @@ def open_examples(
         if not source.share:
             continue
         kept = without(examples, unseen)
-        held_out = [one for one in chosen if one.label == source.label and not one.offered]
-        repeats += len(examples.facts) - len(kept.facts) - sum(len(one.examples.facts) for one in held_out)
+        own = sum(int(np.isin(digests, examples.facts["digest"]).sum()) for digests in held_out)
+        repeats += len(examples.facts) - len(kept.facts) - own
         if settings.dedup:
             kept = kept.where(np.sort(np.unique(kept.facts["digest"], return_index=True)[1]))
         if not len(kept.facts):

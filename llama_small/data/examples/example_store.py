@@ -81,10 +81,14 @@ def _write(draft: Draft, source: Source, tokenizer: JsonTokenizer, fields: Field
     chat = Chat(tokenizer, FIXED_DATE)
     markers = () if fields.literal_markers else tuple(tokenizer.markers)
     unused: set[str] = set()
+    fault_in = tokenizer.fault_finder()
 
     def as_example(conversation: Conversation) -> _Example:
         unused.update(name for name, _ in conversation.unused)
         _refuse_formatted(conversation.messages, markers)
+        for message in conversation.messages:
+            if fault_in and (fault := fault_in(message["content"]) or fault_in(message.get("input", ""))):
+                raise RecordError(fault)
         return _example(conversation, chat)
 
     tally = Tally()

@@ -12,7 +12,7 @@ from llama_small.config.tuning_settings import Fields
 from llama_small.console import say
 from llama_small.data.examples.overlap import MARKS, digest_of, marks_of, repeating
 from llama_small.data.examples.selected import Selected
-from llama_small.data.text.validation import HELD_OUT_SHARE
+from llama_small.data.origins import HELD_OUT_SHARE, validation_origins
 from llama_small.reading.conversations import header_names, holds_examples
 from llama_small.reading.documents import Tally
 from llama_small.reading.objects import read_objects
@@ -46,24 +46,25 @@ class Validation(NamedTuple):
 def choose_validation(
     sources: Sources, training: Sequence[Selected], read: Callable[[Source], Selected]
 ) -> list[Validation]:
-    """One for each --val-data path, or else for each source, in sizes that follow the weights."""
+    """In sizes that follow the weights. `training` has the examples of each training source."""
     settings = sources.training[0].settings
+    known = {source.label: examples for source, examples in zip(sources.training, training, strict=True)}
+    origins = validation_origins(sources)
     if settings.val_data:
-        share = 1 / len(sources.validation)
-        return [_from_file(source.label, read(source), share, settings) for source in sources.validation]
-    splits = {source.split_of: source for source in sources.validation}
-    weights = settings.val_weights or [source.share for source in sources.training]
+        return [_from_file(source.label, read(source), 1 / len(origins), settings) for source, *_ in origins]
+    shares = [origin.share or 0 for origin in origins]
     chosen = []
-    for source, examples, weight in zip(sources.training, training, weights, strict=True):
-        share = weight / sum(weights)
-        if source.label in splits:
-            chosen.append((_from_file(source.label, read(splits[source.label]), share, settings), share))
+    for (source, _, is_held_out), share in zip(origins, shares, strict=True):
+        if is_held_out:
+            chosen.append(_held_out(source.label, known.get(source.label) or read(source), share, settings))
         else:
-            chosen.append((_held_out(source.label, examples, share, settings), share))
-    total = min(len(one.examples.facts) / share for one, share in chosen if share)
+            chosen.append(_from_file(source.label, read(source), share, settings))
+    # The scarcest source sets the total, since more of the others would outweigh it in the loss.
+    total = min(len(one.examples.facts) / share for one, share in zip(chosen, shares, strict=True) if share)
+    counts = [max(1, round(total * share)) if share else 0 for share in shares]
     return [
-        one._replace(examples=one.examples.where(slice(max(1, round(total * share)) if share else 0)))
-        for one, share in chosen
+        one._replace(examples=one.examples.where(slice(count)))
+        for one, count in zip(chosen, counts, strict=True)
     ]
 
 
@@ -106,7 +107,8 @@ def _held_out(label: str, examples: Selected, share: float, settings: DataSettin
     _, which, counts = np.unique(examples.facts["prompt"], return_inverse=True, return_counts=True)
     is_rare = counts[which] <= max(1, most)
     # Where a few prompts have most of the responses, holding one out would cost too much of the data.
-    candidates, key = (examples.where(is_rare), "prompt") if is_rare.mean() >= 0.5 else (examples, "digest")
+    key = "prompt" if is_rare.mean() >= 0.5 else "digest"
+    candidates = examples.where(is_rare) if key == "prompt" else examples
     chosen = _lowest_by_hash(candidates, key, share, settings)
     return Validation(label, chosen.where(slice(math.ceil(most))), None, key)
 

@@ -1,5 +1,6 @@
 """From the data flags to everything that training reads."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -28,6 +29,7 @@ from llama_small.tokenizer.loading import load_tokenizer
 
 PROMPT_TOKENS = 12
 OVERLAP_TOKENS = 16
+SCARCE_VALIDATION_BYTES = 20_000
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,7 @@ def open_corpus(
     training = [preparation.training_store(source, tokenizer) for source in sources]
     for source, store in zip(sources, training, strict=True):
         _report_left_out(source, store)
+    _report_scarce_validation(preparation.validation_text, training, settings)
 
     def measure_overlap(draft: Draft) -> Facts:
         streams = (store.blocks() for store in training)
@@ -148,6 +151,18 @@ def _ready_tokenizer(name: str | None) -> Tokenizer | None:
     if not name or name == "chars":
         return None
     return byte_tokenizer() if name == "bytes" else load_tokenizer(tokenizer_path(name)).for_new_model()
+
+
+def _report_scarce_validation(
+    text: ValidationText, training: list[TokenStore], settings: DataSettings
+) -> None:
+    limit = settings.val_bytes if isinstance(settings.val_bytes, int) else math.inf
+    expected = min(SCARCE_VALIDATION_BYTES, limit / 2, sum(store.text_bytes for store in training) / 100)
+    if len(settings.weights) > 1 and not settings.val_data and text.text_bytes < expected:
+        say(
+            f"Validation has only {short(text.text_bytes, 'B')}, so its loss is noisy. It follows the "
+            "weights, and a small source can give little: for more, pass --val-weights or --val-data"
+        )
 
 
 def _report_left_out(source: Source, store: TokenStore) -> None:

@@ -5,17 +5,19 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import filterfalse
 
 import numpy as np
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.console import Progress, say, short
-from llama_small.data.text.chunks import chunks, encode, in_groups, spans, without_duplicates
+from llama_small.data.origins import validation_shares
+from llama_small.data.text.chunks import chunks, in_groups, spans, without_duplicates
 from llama_small.data.text.passages import PASSAGE_CHARS, bundles, lowest_by_hash
 from llama_small.data.text.sieve import Sieve
 from llama_small.data.text.survey import Surveyor, expected_tokens, far_exceeds
 from llama_small.data.text.token_store import StoreWriter, TokenStore, token_type
-from llama_small.data.text.validation import ValidationText, validation_shares
+from llama_small.data.text.validation import ValidationText
 from llama_small.data.token_cache import Cache, Draft, Facts
 from llama_small.errors import UserError
 from llama_small.reading.documents import Reader, Tally, one_by_one
@@ -36,7 +38,7 @@ class Preparation:
         self._token_budget = token_budget
         self.cache = Cache(settings.cache_dir)
         self._surveyor = Surveyor(self.cache, token_budget)
-        self.validation_text = ValidationText(sources, self._surveyor)
+        self.validation_text = ValidationText.of(sources, self._surveyor)
         self._held_out = self.validation_text.held_out()
         self._sieves = {source.key: self._sieve(source) for source in sources.training}
 
@@ -67,14 +69,18 @@ class Preparation:
         return tokenizer
 
     def validation_store(self, tokenizer: Tokenizer) -> TokenStore:
+        if self._settings.skip_bad_records:
+            self.validation_text = self.validation_text.encodable(tokenizer, self.cache)
+
         def write(draft: Draft) -> Facts:
             writer = StoreWriter(draft, tokenizer)
             unwritten = [] if writer.tally.files else [spans(self.validation_text.sections(), tokenizer)]
             try:
                 return writer.write(chunks(unwritten, Tally(files=1), self._settings.chunk_size))
-            except UnencodableError as error:
-                files = [file for part in self.validation_text.parts for file in part.origin.source.files]
-                raise self._with_its_file(error, files, tokenizer) from None
+            except UnencodableError:
+                for part in self.validation_text.parts:
+                    self._name_the_file(part.origin.source.files, tokenizer)
+                raise
 
         inputs = (self.validation_text.fingerprint, tokenizer.fingerprint)
         return TokenStore(self.cache.open("tokens", inputs, write))
@@ -140,7 +146,10 @@ class Preparation:
         char_budget = self._chars_for(budget, source, tokenizer) if budget else None
         total = min(source.size, round(char_budget or source.size))
         with closing(Progress("Tokenizing", total, unit="B")) as progress:
-            reader = Reader(source.files, settings, settings.max_documents, char_budget, progress.advance)
+            fault_in = tokenizer.fault_finder() if settings.skip_bad_records else None
+            reader = Reader(
+                source.files, settings, settings.max_documents, char_budget, progress.advance, fault_in
+            )
             files = reader.by_file()
             if settings.dedup:  # Finding duplicates takes a second reading of the finished files.
                 files = _deduplicated(reader)
@@ -153,12 +162,14 @@ class Preparation:
             encodable = (spans(texts, tokenizer) for texts in sifted)
             try:
                 return writer.write(chunks(encodable, reader.tally, settings.chunk_size))
-            except UnencodableError as error:
-                suspects = source.files[writer.tally.files : reader.tally.files]
-                raise self._with_its_file(error, suspects, tokenizer) from None
+            except UnencodableError:
+                self._name_the_file(source.files[writer.tally.files : reader.tally.files], tokenizer)
+                raise
 
     def _chars_for(self, tokens: int, source: Source, tokenizer: Tokenizer) -> float:
         sample = lowest_by_hash(self._surveyor.survey(source).texts, PASSAGE_CHARS, 1 << 20)
+        if fault_in := tokenizer.fault_finder():
+            sample = list(filterfalse(fault_in, sample)) or sample
         chars_per_token = sum(map(len, sample)) / sum(map(len, tokenizer.encode_batch(sample)))
         # A little more, so that the run doesn't end on repeated text.
         return 1.1 * (tokens * chars_per_token + self.validation_text.text_bytes)
@@ -172,16 +183,9 @@ class Preparation:
                 "free. Pass another --cache-dir or a --max-tokens, or run `llama-small cache --clear`."
             )
 
-    def _with_its_file(self, error: UserError, files: Sequence[DataFile], tokenizer: Tokenizer) -> UserError:
-        """A chunk mixes files, so all but the last of them are encoded again, one at a time."""
-        for file in files[:-1]:
-            reader = Reader([file], self._settings)
-            try:
-                for chunk in chunks([spans(reader.in_bulk(), tokenizer)], Tally(), self._settings.chunk_size):
-                    encode(chunk.spans, tokenizer)
-            except UnencodableError as its_error:
-                return UserError(f"{file.name}: {its_error}")
-        return UserError(f"{files[-1].name}: {error}")
+    def _name_the_file(self, files: Sequence[DataFile], tokenizer: Tokenizer) -> None:
+        """A chunk mixes files, so they are read again, and the reader refuses the one at fault."""
+        deque(Reader(files, self._settings, fault_in=tokenizer.fault_finder()).in_bulk(), maxlen=0)
 
 
 def _deduplicated(reader: Reader) -> Iterator[Iterator[Text]]:

@@ -3,12 +3,13 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from llama_small.data.origins import HELD_OUT_SHARE, Origin, validation_origins
 from llama_small.data.shuffle import keyed, permute
 from llama_small.data.text.passages import (
     PASSAGE_CHARS,
@@ -20,25 +21,17 @@ from llama_small.data.text.passages import (
 from llama_small.data.text.recurrence import COMMON, Runs
 from llama_small.data.text.sieve import HeldOutText
 from llama_small.data.text.survey import Surveyor
-from llama_small.data.token_cache import Draft, Facts
+from llama_small.data.token_cache import Cache, Draft, Entry, Facts
 from llama_small.errors import UserError
 from llama_small.reading.documents import Reader
 from llama_small.reading.formats.records import SECTION_CHARS, Section
 from llama_small.reading.sources import Source, Sources
 from llama_small.storage import fingerprint
+from llama_small.tokenizer.interface import Tokenizer
 
-HELD_OUT_SHARE = 0.05
 # With fewer documents than this, passages are held out: a handful of whole ones would be a poor sample.
 MANY_DOCUMENTS = 1000
 SHORTEST_PASSAGE_CHARS = 128
-
-
-class Origin(NamedTuple):
-    """Where one validation set comes from."""
-
-    source: Source
-    share: float | None  # of the validation text; None for a --val-data path
-    is_held_out: bool  # from a training source
 
 
 class Part(NamedTuple):
@@ -51,18 +44,48 @@ class Part(NamedTuple):
 
 
 class ValidationText:
-    def __init__(self, sources: Sources, surveyor: Surveyor) -> None:
-        settings = sources.training[0].settings
-        origins = _origins(sources)
-        keys = [(surveyor.key(s) if is_held_out else s.key, share) for s, share, is_held_out in origins]
-        inputs = (keys, settings.val_documents, settings.val_bytes)
-        self._entry = surveyor.cache.open("validation", inputs, lambda to: _write(origins, surveyor, to))
-        facts = self._entry.facts
+    def __init__(self, entry: Entry, origins: list[Origin], given: list[Source]) -> None:
+        self._entry = entry
+        self._given = given  # the validation and test files
+        facts = entry.facts
         self.fingerprint: str = facts["fingerprint"]
         self.bad_records: int = facts["bad_records"]
         self.parts = [Part(origin, *sizes) for origin, sizes in zip(origins, facts["parts"], strict=True)]
         self.text_bytes = sum(part.text_bytes for part in self.parts)
-        self._given = [*sources.validation, *sources.test]
+
+    @classmethod
+    def of(cls, sources: Sources, surveyor: Surveyor) -> Self:
+        settings = sources.training[0].settings
+        origins = [origin for origin in validation_origins(sources) if origin.share != 0]
+        keys = [(surveyor.key(s) if is_held_out else s.key, share) for s, share, is_held_out in origins]
+        inputs = (keys, settings.val_documents, settings.val_bytes)
+        entry = surveyor.cache.open("validation", inputs, lambda draft: _write(origins, surveyor, draft))
+        return cls(entry, origins, [*sources.validation, *sources.test])
+
+    def encodable(self, tokenizer: Tokenizer, cache: Cache) -> Self:
+        """Without the sections that `tokenizer` can't encode, which count as bad records."""
+        if not (fault_in := tokenizer.fault_finder()):
+            return self
+
+        def kept(sections: Iterator[Section]) -> Iterator[Section]:
+            is_unbroken = False
+            for section in sections:
+                if is_kept := not fault_in(section.text):
+                    yield Section(section.text, continues=section.continues and is_unbroken)
+                is_unbroken = is_kept
+
+        def write(draft: Draft) -> Facts:
+            sections = self.sections()
+            facts = _write_parts((kept(islice(sections, part.sections)) for part in self.parts), draft)
+            if not (count := sum(count for count, _, _ in facts["parts"])):
+                raise UserError(
+                    f"none of the validation text is left: {fault_in(next(self.sections()).text)}."
+                )
+            skipped = sum(part.sections for part in self.parts) - count
+            return self._entry.facts | facts | {"bad_records": self.bad_records + skipped}
+
+        entry = cache.open("validation", (self._entry.facts, tokenizer.fingerprint), write)
+        return type(self)(entry, [part.origin for part in self.parts], self._given)
 
     def sections(self) -> Iterator[Section]:
         return (Section(**json.loads(line)) for line in self._entry.read("text.jsonl").splitlines())
@@ -83,24 +106,6 @@ class ValidationText:
         size = self._entry.facts["passage_chars"]
         key = fingerprint([source.key for source in self._given], passages, size)
         return HeldOutText(key, given, passages, size)
-
-
-def validation_shares(training: Sequence[Source]) -> list[float]:
-    """Each source's share of the validation text, and of the tokenizer's sample."""
-    if weights := training[0].settings.val_weights:
-        return [weight / sum(weights) for weight in weights]
-    return [source.share for source in training]
-
-
-def _origins(sources: Sources) -> list[Origin]:
-    splits = {source.split_of: source for source in sources.validation}
-    if None in splits:
-        return [Origin(source, None, is_held_out=False) for source in sources.validation]
-    return [
-        Origin(splits.get(source.label, source), share, is_held_out=source.label not in splits)
-        for source, share in zip(sources.training, validation_shares(sources.training), strict=True)
-        if share
-    ]
 
 
 class _Files:
@@ -172,10 +177,17 @@ def _write(origins: list[Origin], surveyor: Surveyor, draft: Draft) -> Facts:
     ]
     budgets = _divide(offers, [origin.share for origin in origins], settings.val_documents, budget)
 
+    parts = (offer.within(max(1, round(most))) for offer, most in zip(offers, budgets, strict=True))
+    facts = _write_parts(parts, draft)
+    if not any(count for count, _, _ in facts["parts"]):
+        raise UserError(f"there is no validation text in {origins[0].source.name}. Raise --val-bytes.")
+    return facts | {"bad_records": sum(offer.bad_records for offer in offers), "passage_chars": size}
+
+
+def _write_parts(parts: Iterable[Iterator[Section]], draft: Draft) -> Facts:
     hashed = hashlib.sha256()
-    parts = []
-    for offer, its_budget in zip(offers, budgets, strict=True):
-        sections = offer.within(max(1, round(its_budget)))
+    sizes = []
+    for sections in parts:
         count = documents = text_bytes = 0
         while some := list(islice(sections, 256)):
             lines = "".join(json.dumps({"text": s.text, "continues": s.continues}) + "\n" for s in some)
@@ -184,15 +196,8 @@ def _write(origins: list[Origin], surveyor: Surveyor, draft: Draft) -> Facts:
             count += len(some)
             documents += sum(not section.continues for section in some)
             text_bytes += sum(len(section.text.encode()) for section in some)
-        parts.append((count, documents, text_bytes))
-    if not any(count for count, _, _ in parts):
-        raise UserError(f"there is no validation text in {origins[0].source.name}. Raise --val-bytes.")
-    return {
-        "fingerprint": hashed.hexdigest()[:24],
-        "parts": parts,
-        "bad_records": sum(offer.bad_records for offer in offers),
-        "passage_chars": size,
-    }
+        sizes.append((count, documents, text_bytes))
+    return {"fingerprint": hashed.hexdigest()[:24], "parts": sizes}
 
 
 def _divide(

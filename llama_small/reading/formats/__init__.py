@@ -34,7 +34,8 @@ NOT_TEXT = {
 
 def read_records(file: DataFile, settings: DataSettings, on_read: Callable[[int], None]) -> Iterator[Record]:
     """The text of each document."""
-    kind, wanted = kind_of(file), settings.text_field
+    kind = kind_of(file)
+    wanted = settings.text_field
     with file.open(on_read) as stream:
         if kind in RECORD_KINDS:
             groups = _groups(stream, file, kind, settings, [wanted], is_for_text=True)
@@ -79,7 +80,8 @@ def _groups(
 
 
 def _decoded(stream: io.BufferedReader, kind: Kind, settings: DataSettings) -> io.TextIOWrapper:
-    start, encoding = stream.peek(START_BYTES), settings.encoding
+    start = stream.peek(START_BYTES)
+    encoding = settings.encoding
     if what := _not_text(start):
         raise FormatError(f"not text, but {what}")
     if not encoding.startswith(("utf-16", "utf-32")):

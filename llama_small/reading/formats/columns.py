@@ -53,7 +53,8 @@ def _batches(stream: io.BufferedReader, kind: str, choose: ChooseColumn | None) 
 
 
 def _as_objects(batch: Any) -> list[dict[str, Any]]:
-    names, columns = batch.schema.names, map(_values, batch.columns)
+    names = batch.schema.names
+    columns = map(_values, batch.columns)
     return [as_fields(list(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
 
 

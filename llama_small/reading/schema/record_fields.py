@@ -4,37 +4,39 @@ import json
 import re
 import shlex
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from llama_small.reading.formats.records import FormatError, RecordError
 
-VERDICTS = "label kto_tag correct is_correct good is_good accepted desirable reward"
-# By what they hold, the fields that change an example's meaning even when they are short.
+VERDICT = re.compile(
+    "label|kto_tag|feedback|verdict|quality|helpfulness|correctness|rank|(.*_)?(score|rating|reward)"
+    "|(is_)?(correct|good|accepted|approved|desirable|passed|success|valid|verified|safe|helpful|liked)"
+)
+LOSS_FLAG = "a weight or a loss flag, of which only 0 or 1 on an assistant's turn is supported. Change it"
+EXAMPLE_PART = "a part of the example. Write it into the prompt or the response"
+# By what they hold, the names of fields that change an example's meaning even when they are short.
 MEANINGFUL = {
     "preference data. To train on the better answers, name them with --prompt-field and --response-field": (
-        "chosen rejected chosen_response rejected_response response_chosen response_rejected "
-        "preferred_output non_preferred_output"
+        "(.*_)?(chosen|rejected)|(chosen|rejected)_(response|answer)|(non_)?preferred_output"
     ),
-    "a verdict on the response. Keep only the records with good responses": (VERDICTS + " labels"),
-    "a weight or a loss flag, of which only 0 or 1 on an assistant's turn is supported. Change it": (
-        "weight sample_weight loss_weight loss loss_mask mask train"
+    "a verdict on the response. Keep only the records with good responses": f"labels|{VERDICT.pattern}",
+    LOSS_FLAG: "(sample_|loss_)?weight|loss|(loss_)?mask|train",
+    "the choices of a question. Write them into the prompt": (
+        r"choices|options|candidates|[a-d]|(option|choice|answer|ending|distractor|op)[ _]?[a-e\d]"
     ),
-    "the choices of a question. Write them into the prompt": "choices options candidates a b c d",
     "reasoning. Write it into the response": (
-        "reasoning reasoning_content thinking thought rationale explanation cot solution"
+        "reasoning|reasoning_content|thinking|thought|rationale|explanation|cot|solution"
     ),
-    "tools or tool calls. Write them as text in the turns": "tools functions tool_calls function_call",
+    "tools or tool calls. Write them as text in the turns": "tools|functions|tool_calls|function_call",
     "media, which a text model can't see. Remove such records": (
-        "image images image_url image_path input_image audio audios input_audio video videos"
+        "images?|image_url|image_path|input_image|audios?|input_audio|videos?"
     ),
-    "a part of the example. Write it into the prompt or the response": (
-        "instruction question prompt query input context passage document text hint history system "
-        "system_prompt system_message messages conversations output response answer completion target"
+    EXAMPLE_PART: (
+        "instruction|question|prompt|query|input|context|passage|document|text|hint|history|system"
+        "|system_prompt|system_message|messages|conversations|output|response|answer|completion|target"
     ),
 }
-MEANING_OF = {name: meaning for meaning, names in MEANINGFUL.items() for name in names.split()}
-# Where these say yes, the record is trained on just as it would be without them.
-APPROVALS = (*VERDICTS.split(), "weight", "train")
 TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 # Four words, a short sentence, a long string that is no URL, or a phrase in a script without spaces.
 PROSE = re.compile(
@@ -79,19 +81,41 @@ class Record:
 
 
 def refuse_meaningful(unused: Iterable[tuple[str, Any]], used_texts: Collection[str]) -> None:
-    refused = {}
+    if lost := lost_fields(unused, used_texts):
+        refuse(list(lost), next(iter(lost.values())))
+
+
+def lost_fields(unused: Iterable[tuple[str, Any]], used_texts: Collection[str]) -> dict[str, str]:
+    """The unused fields that matter, each with what it holds."""
+    lost = {}
     for name, value in unused:
         plain = plain_name(name)
-        if plain in APPROVALS and truth(value):
+        if _approves(plain, value):
             continue
         if isinstance(value, str) and value in used_texts and plain != "rejected":  # Nothing is lost.
             continue
-        if plain in MEANING_OF:
-            refused[name] = MEANING_OF[plain]
+        if meaning := _meaning_of(plain):
+            lost[name] = meaning
+        elif isinstance(value, dict) and (verdict := _verdict_in(value)):
+            lost[name] = _meaning_of(verdict)
         elif not _is_label(value):
-            refused[name] = "prose or a list that would be left out. Write it into the prompt or the response"
-    if refused:
-        refuse(list(refused), next(iter(refused.values())))
+            lost[name] = "prose or a list that would be left out. Write it into the prompt or the response"
+    return lost
+
+
+@lru_cache
+def _meaning_of(name: str) -> str:
+    return next((meaning for meaning, names in MEANINGFUL.items() if re.fullmatch(names, name)), "")
+
+
+def _approves(name: str, value: Any) -> bool:
+    """The record is then trained on just as it would be without this field."""
+    return bool(truth(value) and (name in ("weight", "train") or VERDICT.fullmatch(name)))
+
+
+def _verdict_in(metadata: dict[str, Any]) -> str:
+    names = (plain_name(name) for name, value in metadata.items() if is_filled(value) and not truth(value))
+    return next(filter(VERDICT.fullmatch, names), "")
 
 
 def refuse(names: list[str], meaning: str) -> NoReturn:

@@ -9,7 +9,8 @@ from typing import Any
 from llama_small.config.tuning_settings import Fields
 from llama_small.reading.formats.records import FormatError, RecordError
 from llama_small.reading.schema.record_fields import (
-    MEANING_OF,
+    EXAMPLE_PART,
+    LOSS_FLAG,
     Record,
     as_text,
     is_filled,
@@ -20,7 +21,7 @@ from llama_small.reading.schema.record_fields import (
 )
 
 # Each in the order in which they are tried.
-TURN_FIELDS = ("messages", "conversations")
+TURN_FIELDS = ("messages", "conversations", "conversation")
 PROMPT_FIELDS = ("instruction", "question", "prompt", "input")
 RESPONSE_FIELDS = ("output", "response", "answer", "completion")
 INPUT_FIELDS = ("input", "context", "question")
@@ -34,6 +35,8 @@ ROLES = {
     "human": "user",
     "assistant": "assistant",
     "gpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
     "tool": "tool",
 }
 JSON_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"')
@@ -148,7 +151,7 @@ def _history_turns(history: Any) -> Any:
             for role, text in zip(("user", "assistant"), pair, strict=True)
         ]
     if not _are_turns(history):
-        refuse(["history"], MEANING_OF["history"])
+        refuse(["history"], EXAMPLE_PART)
     return history
 
 
@@ -180,7 +183,7 @@ def _has_loss(turn: Record, is_response: bool) -> bool:
     for flag in flags:
         is_on = truth(turn.left.pop(flag))
         if plain_name(flag) not in LOSS_FLAGS or is_on is None or (is_on and not is_response):
-            refuse([flag], MEANING_OF["weight"])
+            refuse([flag], LOSS_FLAG)
         has_loss &= is_on
     return has_loss
 

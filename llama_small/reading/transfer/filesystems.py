@@ -16,7 +16,8 @@ S3_ADVICE = " For a public bucket, set FSSPEC_S3_ANON=true."
 @contextmanager
 def errors_named(location: str, action: str) -> Iterator[None]:
     """For the calls into a back end, each of which has errors of its own."""
-    name, is_s3 = without_secrets(location), location.startswith(("s3://", "s3a://"))
+    name = without_secrets(location)
+    is_s3 = location.startswith(("s3://", "s3a://"))
     try:
         yield
     except UserError:

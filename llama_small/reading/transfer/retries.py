@@ -49,7 +49,8 @@ def get(url: str, headers: dict[str, str] | None = None) -> http.client.HTTPResp
 
 
 def patiently(url: str, attempt: Callable[[], T]) -> T:
-    name, waits = without_secrets(url), iter(SECONDS_BETWEEN_TRIES)
+    name = without_secrets(url)
+    waits = iter(SECONDS_BETWEEN_TRIES)
     while True:
         retry_after = ""
         try:

@@ -39,7 +39,8 @@ class WebFile:
 
         def ask() -> "WebFile":
             with get(url) as response:  # A signed URL is good for GET only, and not for HEAD.
-                headers, length = response.headers, response.length
+                headers = response.headers
+                length = response.length
                 is_html = headers.get_content_type() == "text/html" and not name.endswith((".html", ".htm"))
                 if is_html and PAGE_START.match(response.read(256)):
                     raise UserError(
@@ -92,7 +93,8 @@ class _Download(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
+        starts = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
+        position = starts[whence] + offset
         if position != self._position:
             self._hang_up()
             self._position = position
@@ -124,11 +126,14 @@ class _Download(io.RawIOBase):
         return block
 
     def _connect(self) -> HTTPResponse:
-        file, start = self._file, self._position
+        file = self._file
+        start = self._position
         last = "" if file.length is None else file.length - 1
         self._response = response = get(file.url, {"Range": f"bytes={start}-{last}"} if start else {})
         sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", response.headers.get("Content-Range", ""))
-        length = response.length if not sent else None if sent[2] == "*" else int(sent[2])
+        length = response.length
+        if sent:
+            length = None if sent[2] == "*" else int(sent[2])
         if any(response.headers.get(header, value) != value for header, value in file.version.items()):
             raise self._changed()
         if None not in (length, file.length) and length != file.length:
@@ -141,7 +146,8 @@ class _Download(io.RawIOBase):
 
     def _skip_what_was_read(self, response: HTTPResponse) -> None:
         """A server without ranges starts again at the first byte."""
-        skipped, missing = hashlib.sha256(), self._position
+        skipped = hashlib.sha256()
+        missing = self._position
         while missing:
             if not (block := response.read1(min(missing, BLOCK_BYTES))):
                 raise IncompleteRead(block)

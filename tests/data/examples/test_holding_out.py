@@ -96,6 +96,10 @@ def test_validation_follows_the_weights_where_only_one_source_has_a_split(tuning
     assert sizes(1, 9) == {"a": 1, "b.jsonl": 9}
     assert sizes(3, 1) == {"a": 27, "b.jsonl": 9}
     assert sizes(0, 1) == {"b.jsonl": 9}
+    unweighted = opened(tuning, data=["a", "b.jsonl"])
+    split, held_out = (answers_in(one.examples, unweighted.tokenizer) for one in unweighted.validations)
+    assert max(split) < 90 < min(held_out)
+    assert set(held_out).isdisjoint(answers_in(unweighted.training[0], unweighted.tokenizer))
 
 
 def test_each_validation_path_is_sampled_from_all_of_its_file(tuning):

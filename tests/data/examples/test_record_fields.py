@@ -1,15 +1,19 @@
 import csv
 import json
+from pathlib import Path
 
 import pytest
 
 from llama_small.config.data_settings import DataSettings
+from llama_small.config.settings import Settings
 from llama_small.config.tuning_settings import Fields
 from llama_small.errors import UserError
+from llama_small.model_io.stored_model import StoredModel
 from llama_small.reading.conversations import read_conversations
 from llama_small.reading.documents import Tally
 from llama_small.reading.sources import choose_sources
-from tests.support import write_records
+from llama_small.training.experiment import open_data
+from tests.support import make_documents, run, write_records
 
 PAIR = {"instruction": "Q", "output": "A"}
 
@@ -68,6 +72,11 @@ def test_fields_that_carry_the_task_are_used(record, texts):
         (PAIR | {"choices": "x|y"}, "choices"),
         (PAIR | {"Label": False}, "Label"),
         (PAIR | {"rejected": "B"}, "rejected"),
+        (PAIR | {"score": 0.2}, "score"),
+        (PAIR | {"user_rating": 2}, "user_rating"),
+        (PAIR | {"passed": False}, "passed"),
+        (PAIR | {"meta": {"reward": -1}}, "meta"),
+        (PAIR | {"option_a": "x"}, "option_a"),
         (PAIR | {"response": "B"}, "response"),
         (PAIR | {"reasoning": "B"}, "reasoning"),
         (PAIR | {"tools": [{"name": "add"}]}, "tools"),
@@ -108,3 +117,18 @@ def test_a_table_can_hold_turns_as_json():
     with open("a.csv", "w", newline="") as file:
         csv.writer(file).writerows([["id", "messages"], [1, json.dumps([user(), assistant()])]])
     assert read("a.csv") == ["Q", "*A"]
+
+
+def test_two_columns_of_one_name_are_refused_as_such(tuning):
+    Path("a.csv").write_text("question,answer,answer\nQ,A,B\n")
+    with pytest.raises(UserError, match='two fields or columns are named "answer"'):
+        run(tuning, data="a.csv")
+
+
+@pytest.mark.parametrize("other", [{"summary": "The mill stood by a river"}, {"label": "sad"}])
+def test_a_fine_tune_on_text_never_drops_the_field_beside_it(tuning, other):
+    path = write_records("a.jsonl", [{"id": 1, "text": text} | other for text in make_documents(30)])
+    with pytest.raises(UserError, match=f'"{next(iter(other))}" beside "text".*--text-field text'):
+        run(tuning, data=path)
+    settings = Settings.of(**tuning | {"data": path, "text_field": "text"})
+    assert open_data(settings, StoredModel(settings.base)).size.tokens

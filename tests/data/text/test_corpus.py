@@ -96,6 +96,37 @@ def test_validation_follows_the_weights_though_one_source_has_a_split():
     assert len(scored.encode()) == second.text_bytes
 
 
+def test_without_weights_a_path_that_has_no_split_is_validated_on_too():
+    result = opened(two_sources())
+    split, held_out = result.validation_sets
+    sizes = [Path(path).stat().st_size for path in ("a/train.jsonl", "b.jsonl")]
+    assert held_out.text_bytes / split.text_bytes == pytest.approx(sizes[1] / sizes[0], rel=0.15)
+    wyverns = {text for text in validation_texts(result) if text.startswith("wyvern")}
+    assert wyverns and wyverns.isdisjoint(training_texts(result))
+
+
+def test_validation_that_a_small_source_keeps_small_is_told(capsys):
+    paths = [write_jsonl("a.jsonl", make_documents(2000)), write_jsonl("b.jsonl", make_documents(20, 1))]
+    opened(paths, weights=(1, 1))
+    assert "Validation has only" in capsys.readouterr().err
+    opened(paths, weights=(1, 1), val_weights=(100, 1))
+    assert "Validation has only" not in capsys.readouterr().err
+
+
+def test_text_that_the_tokenizer_lacks_can_be_skipped_and_its_bytes_never_count():
+    texts = ["ab" * count + ("\x04" if count % 10 == 0 else "") for count in range(1, 61)]
+    held = ["ba", "b\x04a", "bba"]
+    values = {"given": character_tokenizer("ab"), "val_data": write_jsonl("b.jsonl", held)}
+    path = write_jsonl("a.jsonl", texts)
+    with pytest.raises(UserError, match=r"U\+0004.*--skip-bad-records"):
+        opened(path, **values)
+    result = opened(path, skip_bad_records=True, **values)
+    assert training_texts(result) == [text for text in texts if "\x04" not in text]
+    assert result.training[0].tally.bad == 6
+    assert validation_texts(result) == ["ba", "bba"]
+    assert result.validation_sets[0].text_bytes == len("babba")
+
+
 def test_a_book_of_little_weight_beside_many_documents_gets_its_share_of_the_validation():
     paths = [
         write_jsonl("a.jsonl", make_documents(2000)),
