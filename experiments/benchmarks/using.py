@@ -21,7 +21,7 @@ NEW_TOKENS, PROMPT_WORDS = 100, 8
 
 
 def generation(workload: Workload) -> None:
-    words = "".join(section.text for section in workload.corpus.validation_chunk.sections()).split()
+    words = "".join(section.text for section in workload.corpus.validation_text.sections()).split()
     prompts = [" ".join(words[start : start + PROMPT_WORDS]) for start in range(0, 3200, 100)]
     with _briefly_trained(workload) as ours:
         for title, folder, batch in [
@@ -44,7 +44,7 @@ def generation(workload: Workload) -> None:
 
 
 def scoring(workload: Workload) -> None:
-    text = "".join(section.text for section in workload.corpus.validation_chunk.sections())
+    text = "".join(section.text for section in workload.corpus.validation_text.sections())
     with _briefly_trained(workload) as ours:
         cases = [
             (workload, ours, workload.architecture.seq_len, 1 << 20),

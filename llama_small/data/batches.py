@@ -31,7 +31,7 @@ def sequence_count(tokens: int, seq_len: int) -> int:
     return (tokens - 1) // seq_len
 
 
-def rows_in_order(blocks: Iterable[np.ndarray], seq_len: int, tokens_at_once: int) -> Iterator[Batch]:
+def sequences_in_order(blocks: Iterable[np.ndarray], seq_len: int, tokens_at_once: int) -> Iterator[Batch]:
     """Every token of a stream but the first as a target once, in flat memory."""
     sequences = max(1, tokens_at_once // seq_len)
     pending = np.empty(0, np.int64)
@@ -55,7 +55,7 @@ def text_batches(
     sources: Sequence[Tokens], shares: Sequence[float], seq_len: int, batch_size: int, seed: int
 ) -> Batches:
     sizes = [sequence_count(len(tokens.ids), seq_len) for tokens in sources]
-    order = RowOrder(sizes, shares, batch_size, seed)
+    order = SequenceOrder(sizes, shares, batch_size, seed)
     epochs = [Epochs(tokens, keyed(source, seed)) for source, tokens in enumerate(sources)]
 
     def at(step: int) -> Batch:
@@ -69,7 +69,7 @@ def text_batches(
     return at
 
 
-class RowOrder:
+class SequenceOrder:
     """Each source's sequences or examples come in a new order in each of its epochs, at its share."""
 
     def __init__(self, sizes: Sequence[int], shares: Sequence[float], batch_size: int, seed: int) -> None:

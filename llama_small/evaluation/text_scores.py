@@ -14,7 +14,7 @@ from llama_small.config.data_settings import DataSettings
 from llama_small.config.execution_settings import ExecutionSettings
 from llama_small.config.generation_settings import ScoringSettings
 from llama_small.console import Progress, say
-from llama_small.data.batches import rows_in_order
+from llama_small.data.batches import sequences_in_order
 from llama_small.data.examples.selected import Selected, all_examples, fitting, with_template
 from llama_small.data.text.chunks import chunks, encode, spans
 from llama_small.data.text.survey import BYTES_PER_TOKEN
@@ -83,7 +83,7 @@ def score_files(
             batches = selected.batches()
         else:
             blocks = _token_blocks(source, stored.tokenizer, text_bytes)
-            batches = rows_in_order(blocks, seq_len, micro_batch_tokens)
+            batches = sequences_in_order(blocks, seq_len, micro_batch_tokens)
         with out_of_memory_named("Pass a smaller --micro-batch-size or --seq-len."):
             sums = score_batches(objective(bool(selected)), batches, micro_batch_tokens, hardware, layout)
         if not math.isfinite(sums.nats):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_small.data import epochs
-from llama_small.data.batches import IGNORED, RowOrder, rows_in_order, text_batches
+from llama_small.data.batches import IGNORED, SequenceOrder, sequences_in_order, text_batches
 from llama_small.data.shuffle import keyed, permute
 
 seeds = st.integers(0, 2**53 - 1)
@@ -90,7 +90,7 @@ def test_the_order_follows_seed_and_epoch_but_not_the_batch_size():
 
 @given(length=st.integers(2, 100), seq_len=st.integers(1, 20))
 def test_validation_scores_every_token_once(length, seq_len):
-    batches = rows_in_order(np.array_split(np.arange(length), 3), seq_len, 40)
+    batches = sequences_in_order(np.array_split(np.arange(length), 3), seq_len, 40)
     targets = np.concatenate([batch.targets for batch in batches])
     assert targets[targets != IGNORED].tolist() == list(range(1, length))
 
@@ -104,4 +104,4 @@ def test_mixing_gives_each_source_its_share_of_every_batch_and_its_own_epochs():
 
 
 def test_a_source_with_no_share_is_never_drawn():
-    assert set(RowOrder([5, 0, 5], [1.0, 0.0, 0.0], 20_000, seed=0).at(0)[0]) == {0}
+    assert set(SequenceOrder([5, 0, 5], [1.0, 0.0, 0.0], 20_000, seed=0).at(0)[0]) == {0}

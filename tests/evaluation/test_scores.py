@@ -9,7 +9,7 @@ from gguf import GGUFReader, quants
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llama_small.api import load
-from llama_small.data.batches import rows_in_order
+from llama_small.data.batches import sequences_in_order
 from tests.support import make_documents, run, write_jsonl
 
 
@@ -70,7 +70,7 @@ def test_several_paths_are_each_read_and_scored_as_they_are_alone(command, pretr
 def test_rows_of_a_stream_take_flat_memory():
     def peak(blocks):
         tracemalloc.start()
-        rows = rows_in_order((np.arange(10_007) for _ in range(blocks)), 64, 1024)
+        rows = sequences_in_order((np.arange(10_007) for _ in range(blocks)), 64, 1024)
         assert sum(int((batch.targets >= 0).sum()) for batch in rows) == 10_007 * blocks - 1
         return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
 

@@ -46,7 +46,7 @@ def test_rescoring_best_with_transformers_gives_its_recorded_scores(small):
     with torch.no_grad():
         logits = torch.cat([model(row[None]).logits[0] for row in tokens[:-1].split(16)])
     loss = torch.nn.functional.cross_entropy(logits, tokens[1:]).item()
-    text_bytes = sum(len(section.text.encode()) for section in corpus.validation_chunk.sections())
+    text_bytes = sum(len(section.text.encode()) for section in corpus.validation_text.sections())
 
     best = min(events(result.folder, "val_loss"), key=lambda event: event["val_loss"])
     assert result.summary["best_val_loss"] == best["val_loss"] == pytest.approx(loss, abs=1e-5)

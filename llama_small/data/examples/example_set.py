@@ -8,7 +8,7 @@ import numpy as np
 from llama_small.config.plan import Plan, Size
 from llama_small.config.tuning_settings import TuningSettings
 from llama_small.console import say, short
-from llama_small.data.batches import Batches, RowOrder
+from llama_small.data.batches import Batches, SequenceOrder
 from llama_small.data.dataset import ValidationSet
 from llama_small.data.examples.holding_out import Validation, choose_validation, unseen_in_test, without
 from llama_small.data.examples.overlap import describe_overlap
@@ -93,7 +93,7 @@ class Examples:
 
     def batches(self, plan: Plan) -> Batches:
         sizes = [len(examples.sequences) for examples in self.training]
-        order = RowOrder(sizes, self.shares, plan.batch_size, plan.seed)
+        order = SequenceOrder(sizes, self.shares, plan.batch_size, plan.seed)
         return lambda step: as_batch(
             [self.training[source].tokens(number) for source, number in zip(*order.at(step), strict=True)],
             self.scores_prompt,

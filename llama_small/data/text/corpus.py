@@ -10,7 +10,7 @@ import numpy as np
 from llama_small.config.data_settings import DataSettings
 from llama_small.config.plan import Plan, Size
 from llama_small.console import say, short, some
-from llama_small.data.batches import Batch, Batches, rows_in_order, sequence_count, text_batches
+from llama_small.data.batches import Batch, Batches, sequence_count, sequences_in_order, text_batches
 from llama_small.data.dataset import ValidationSet
 from llama_small.data.epochs import Tokens
 from llama_small.data.hashes import shared_runs, small_blocks
@@ -40,7 +40,7 @@ class Corpus:
     sources: list[Source]  # those that are trained on
     training: list[TokenStore]  # one for each source
     validation: TokenStore  # the validation sets, one after the other
-    validation_chunk: ValidationText
+    validation_text: ValidationText
     overlap: float  # the share of the validation text's runs of OVERLAP_TOKENS that occur in training
 
     @property
@@ -68,7 +68,7 @@ class Corpus:
         return {
             "data": fingerprint([store.fingerprint for store in self.training], self.shares),
             "tokenizer": self.tokenizer.fingerprint[:24],
-            "validation": self.validation_chunk.fingerprint,
+            "validation": self.validation_text.fingerprint,
         }
 
     @property
@@ -78,11 +78,11 @@ class Corpus:
     @property
     def validation_sets(self) -> list[ValidationSet]:
         def batches(tokens: np.ndarray, seq_len: int, batch_tokens: int) -> Iterator[Batch]:
-            return rows_in_order(small_blocks([tokens]), seq_len, batch_tokens)
+            return sequences_in_order(small_blocks([tokens]), seq_len, batch_tokens)
 
         sets = []
         first = 0
-        for origin, _, documents, text_bytes in self.validation_chunk.parts:
+        for origin, _, documents, text_bytes in self.validation_text.parts:
             start, stop = self.validation.bounds[[first, first + documents]]
             first += documents
             if len(tokens := self.validation.tokens[start:stop]):
@@ -105,7 +105,7 @@ class Corpus:
 
     def describe(self, plan: Plan) -> list[str]:
         sizes = f"{short(self.tokens)} tokens; validation on {short(len(self.validation.tokens))}"
-        is_held_out = all(part.origin.is_held_out for part in self.validation_chunk.parts)
+        is_held_out = all(part.origin.is_held_out for part in self.validation_text.parts)
         lines = [f"{sizes}, held out" if is_held_out else sizes]
         if chars := sum(store.tally.in_validation_chars for store in self.training):
             lines.append(f"{short(chars)} characters are left out of training as validation or test text")

@@ -36,7 +36,7 @@ ROLES = {
     "assistant": "assistant",
     "gpt": "assistant",
     "model": "assistant",
-    "bot": "assistant",
+    "developer": "system",
     "tool": "tool",
 }
 JSON_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"')

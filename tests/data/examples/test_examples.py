@@ -16,8 +16,7 @@ from llama_small.data.batches import IGNORED, Batch
 from llama_small.data.examples.selected import as_batch
 from llama_small.errors import UserError
 from llama_small.execution.micro_batches import my_micro_batches
-from llama_small.model_io.stored_model import StoredModel
-from llama_small.training.experiment import open_data
+from llama_small.training.request import Request
 from tests.support import make_documents, make_examples, make_trainer, run, write_records
 
 CHAT = [
@@ -35,7 +34,7 @@ PROMPTS = {
 
 def opened(tuning, **changes):
     settings = Settings.of(**tuning | changes)
-    return open_data(settings, StoredModel(settings.base))
+    return Request.of(settings).open_data()
 
 
 def only_example(tuning, record, **changes):

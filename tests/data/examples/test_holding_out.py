@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from llama_small.config.settings import Settings
-from llama_small.model_io.stored_model import StoredModel
-from llama_small.training.experiment import open_data
+from llama_small.training.request import Request
 from tests.support import write_records
 
 THANKS = [{"role": "user", "content": "Thanks"}, {"role": "assistant", "content": "Welcome"}]
@@ -14,7 +13,7 @@ THANKS = [{"role": "user", "content": "Thanks"}, {"role": "assistant", "content"
 
 def opened(tuning, **changes):
     settings = Settings.of(**tuning | changes)
-    return open_data(settings, StoredModel(settings.base))
+    return Request.of(settings).open_data()
 
 
 def exchange(number):

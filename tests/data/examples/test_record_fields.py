@@ -8,11 +8,10 @@ from llama_small.config.data_settings import DataSettings
 from llama_small.config.settings import Settings
 from llama_small.config.tuning_settings import Fields
 from llama_small.errors import UserError
-from llama_small.model_io.stored_model import StoredModel
 from llama_small.reading.conversations import read_conversations
 from llama_small.reading.documents import Tally
 from llama_small.reading.sources import choose_sources
-from llama_small.training.experiment import open_data
+from llama_small.training.request import Request
 from tests.support import make_documents, run, write_records
 
 PAIR = {"instruction": "Q", "output": "A"}
@@ -131,4 +130,4 @@ def test_a_fine_tune_on_text_never_drops_the_field_beside_it(tuning, other):
     with pytest.raises(UserError, match=f'"{next(iter(other))}" beside "text".*--text-field text'):
         run(tuning, data=path)
     settings = Settings.of(**tuning | {"data": path, "text_field": "text"})
-    assert open_data(settings, StoredModel(settings.base)).size.tokens
+    assert Request.of(settings).open_data().size.tokens

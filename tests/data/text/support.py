@@ -19,4 +19,4 @@ def training_texts(corpus):
 
 
 def validation_texts(corpus):
-    return [section.text for section in corpus.validation_chunk.sections()]
+    return [section.text for section in corpus.validation_text.sections()]

@@ -188,7 +188,7 @@ def test_text_that_the_tokenizer_lacks_is_refused_with_its_file(name):
         opened("d", given=character_tokenizer("ab"), val_data="held.txt")
 
 
-def test_the_validation_chunk_ignores_the_tokenizer_and_added_training_files(held):
+def test_the_validation_text_ignores_the_tokenizer_and_added_training_files(held):
     first = write_jsonl("a.jsonl", make_documents(30))
     second = write_jsonl("b.jsonl", make_documents(30, seed=1))
     one = opened(first, val_data=held, val_bytes=1000)
