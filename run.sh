@@ -7,9 +7,14 @@ set -euo pipefail
 
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"
 venv="$root/.venv"
+programs="$venv/bin"
+if [[ "$OSTYPE" == msys* || "$OSTYPE" == cygwin* ]]; then # Git Bash, with Windows' own Python
+    programs="$venv/Scripts"
+    PYTHON="${PYTHON:-python}"
+fi
 
 pip_install() {
-    (cd "$root" && "$venv/bin/python" -m pip install --quiet "$@")
+    (cd "$root" && "$programs/python" -m pip install --quiet "$@")
 }
 
 # On Linux, PyPI's torch brings several GB of CUDA libraries. A cluster's login node needs them for its jobs.
@@ -32,7 +37,7 @@ install() {
     local stamp="$venv/installed$1" wanted
     wanted="$root $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
     [[ -f "$stamp" && "$(cat "$stamp")" == "$wanted" ]] && return
-    if [[ ! -x "$venv/bin/pip" ]]; then
+    if [[ ! -x "$programs/pip" ]]; then
         "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
             echo "error: llama_small needs Python 3.11 or newer. Set PYTHON to one." >&2
             exit 2
@@ -41,7 +46,7 @@ install() {
     fi
     echo "Installing into $venv" >&2
     # An environment that has the CUDA build keeps it.
-    "$venv/bin/python" -c 'import sys, torch; sys.exit(not torch.version.cuda)' 2>/dev/null || prefer_cpu_torch
+    "$programs/python" -c 'import sys, torch; sys.exit(not torch.version.cuda)' 2>/dev/null || prefer_cpu_torch
     pip_install --constraint constraints.txt --editable ".$1"
     echo "$wanted" >"$stamp"
 }
@@ -49,8 +54,8 @@ install() {
 if [[ "${1:-}" == test ]]; then
     install "[dev]"
     cd "$root"
-    exec "$venv/bin/python" -m pytest "${@:2}"
+    exec "$programs/python" -m pytest "${@:2}"
 fi
 install ""
-echo "To use llama-small and torchrun directly: source \"$venv/bin/activate\"" >&2
-exec "$venv/bin/python" -m llama_small.train "$@"
+echo "To use llama-small and torchrun directly: source \"$programs/activate\"" >&2
+exec "$programs/python" -m llama_small.train "$@"

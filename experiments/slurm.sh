@@ -7,6 +7,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=16
+#SBATCH --mem=64G
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -16,14 +17,16 @@ set -uo pipefail
 first_node="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"
 
 # With torchrun's usual 30 seconds, a large model could be killed while it saves.
-TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240 srun --kill-on-bad-exit=0 torchrun \
-    --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node=auto --max-restarts=3 \
+# In some releases of Slurm, srun doesn't inherit the job's CPUs.
+TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240 srun --kill-on-bad-exit=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node=auto --max-restarts=3 \
     --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_node:$((20000 + SLURM_JOB_ID % 10000))" \
     -m llama_small.train "$@" &
 step=$!
 
-# Preemption sends SIGTERM to the step, which saves, and Slurm requeues the job. This script must
-# outlast the save. Shortly before the time limit, it does both things itself.
+# Preemption sends SIGTERM to the step, which saves, and Slurm requeues the job. The save must fit in
+# the cluster's KillWait or GraceTime, and this script must outlast it. Shortly before the time limit, the
+# script does both things itself.
 out_of_time=0
 trap : TERM
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1

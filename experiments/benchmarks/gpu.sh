@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
-# The CUDA tests and the GPU throughput benchmark, in the active environment (pip install ".[dev]").
+# The CUDA tests and every GPU measurement, in the active environment (pip install ".[dev]").
+# It takes under ten minutes, and writes runs/gpu-results.json. See --help.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
-python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "error: torch finds no GPU.")'
-python -m pytest tests/execution/test_cuda.py --numprocesses=4
-python experiments/benchmarks --suite throughput --workload reference base "$@"
+if [[ " $* " != *" --rehearse "* && " $* " != *" --help "* ]]; then
+    python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "error: torch finds no GPU.")'
+fi
+exec python experiments/benchmarks/gpu.py "$@"

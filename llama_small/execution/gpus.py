@@ -18,12 +18,11 @@ FIRST_TORCH_FOR_MPS = "2.13.0.dev0"
 @cache
 def best_device() -> str:
     """A GPU that works, or else the CPU, with a line about a GPU that goes unused."""
-    for kind, is_present in [("cuda", _has_nvidia_gpu), ("mps", torch.backends.mps.is_available)]:
-        if is_present():
-            if not (obstacle := gpu_obstacle(kind)):
-                return kind
-            say(f"This machine's GPU is not used: {obstacle}.")
-    return "cpu"
+    kind = "cuda" if _has_nvidia_gpu() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if kind != "cpu" and (obstacle := gpu_obstacle(kind)):
+        say(f"This machine's GPU is not used: {obstacle}.")
+        return "cpu"
+    return kind
 
 
 def gpu_obstacle(kind: str) -> str | None:

@@ -14,7 +14,7 @@ from llama_small.config.plan import Plan
 from llama_small.console import say, short
 from llama_small.errors import UserError
 from llama_small.execution.hardware import Hardware
-from llama_small.model.attention import LONGEST_KEPT
+from llama_small.model.attention_kernels import LONGEST_KEPT
 from llama_small.model.fused_loss import chunk_logits
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import World, local_size

@@ -50,7 +50,7 @@ class Objective(nn.Module):
         self._plain_loss = hardware.compiled(partial(_summed, loss), dynamic=is_packed)
         self._packed = PackedAttention()
         if self._packs:
-            self._packed = packed_attention(model.architecture, hardware, is_plain)
+            self._packed = packed_attention(model.architecture, hardware)
         # Lengths change with every micro-batch, so the compiler is kept from seeing them.
         attend = torch.compiler.disable(self._packed.attend) if hardware.compiles else self._packed.attend
         self._packed_attends = [attend] * len(model.layers)
@@ -65,6 +65,7 @@ class Objective(nn.Module):
             raise UserError("the processes' devices differ in their precision. Name one with --precision.")
         self._layout.place(self.model)
         # One block is compiled, and the others reuse its code.
+        module: nn.Module
         for module in [*self.model.layers, self.model.norm]:
             module.forward = self._hardware.compiled(module.forward, dynamic=self._is_packed)
         if recompute:

@@ -10,7 +10,7 @@ from llama_small.config.architecture import Architecture
 from llama_small.execution.hardware import Hardware
 from llama_small.model import attention
 from llama_small.model.attention import PackedAttention
-from llama_small.model.probes import agree
+from llama_small.model.probes import agree, has_plain_attention
 
 # Past this multiple of the real tokens, padding costs too much memory.
 MOST_PADDED = 3
@@ -18,21 +18,29 @@ LONGEST_PROBE = 4096
 WIDEST_FLASH_HEAD = 128  # that every GPU with the kernel can also train
 
 
-def packed_attention(architecture: Architecture, hardware: Hardware, is_plain: bool) -> PackedAttention:
+def packed_attention(architecture: Architecture, hardware: Hardware) -> PackedAttention:
     """The fastest form that works on this device and computes what `attention.py`, as written, does."""
     if hardware.device.type == "cpu":
         return PackedAttention()
-    forms: list[PackedAttention] = [PaddedAttention(hardware)]
-    if is_plain and hardware.dtype != torch.float32 and architecture.head_dim <= WIDEST_FLASH_HEAD:
-        forms.insert(0, VariableLengthAttention(hardware))
+    forms: list[PackedAttention] = [PaddedAttention(architecture, hardware)]
+    suits_flash = hardware.dtype != torch.float32 and architecture.head_dim <= WIDEST_FLASH_HEAD
+    if suits_flash and has_plain_attention(architecture.context):
+        forms.insert(0, VariableLengthAttention(architecture, hardware))
     return next((form for form in forms if _is_faithful(form, architecture, hardware)), PackedAttention())
 
 
-class VariableLengthAttention(PackedAttention):
-    """Flash attention's kernel for sequences that lie end to end."""
-
-    def __init__(self, hardware: Hardware) -> None:
+class _InOneCall(PackedAttention):
+    def __init__(self, architecture: Architecture, hardware: Hardware) -> None:
+        self._head_dim = architecture.head_dim
         self._hardware = hardware
+
+    def _takes(self, *parts: Tensor) -> bool:
+        """A variant may attend with other shapes than those that were tried."""
+        return all(len(part) == 1 and part.size(3) == self._head_dim for part in parts)
+
+
+class VariableLengthAttention(_InOneCall):
+    """Flash attention's kernel for sequences that lie end to end."""
 
     def expect(self, lengths: Sequence[int]) -> None:
         super().expect(lengths)
@@ -41,7 +49,11 @@ class VariableLengthAttention(PackedAttention):
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn  # A prototype, which a release may move.
 
-        q, k, v = (part.squeeze(0).transpose(0, 1).contiguous() for part in (q, k, v))
+        if not self._takes(q, k, v):
+            return super().attend(q, k, v)
+        q, k, v = (
+            part.squeeze(0).transpose(0, 1).to(self._hardware.dtype).contiguous() for part in (q, k, v)
+        )
         if (group := q.size(1) // k.size(1)) > 1:  # torch 2.11 doesn't offer grouped queries here.
             k = k.repeat_interleave(group, dim=1)
             v = v.repeat_interleave(group, dim=1)
@@ -51,11 +63,8 @@ class VariableLengthAttention(PackedAttention):
         return attended.transpose(0, 1)[None]
 
 
-class PaddedAttention(PackedAttention):
+class PaddedAttention(_InOneCall):
     """The examples as a batch of equal sequences. Causal attention never looks at the padding."""
-
-    def __init__(self, hardware: Hardware) -> None:
-        self._hardware = hardware
 
     def expect(self, lengths: Sequence[int]) -> None:
         super().expect(lengths)
@@ -66,7 +75,7 @@ class PaddedAttention(PackedAttention):
         self._real_places = self._hardware.to_device(np.flatnonzero(positions < sizes))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if len(self._tokens) > MOST_PADDED * q.size(2):
+        if not self._takes(q, k, v) or len(self._tokens) > MOST_PADDED * q.size(2):
             return super().attend(q, k, v)
         attended = attention.attend_causally(self._padded(q), self._padded(k), self._padded(v))
         return attended.transpose(1, 2).flatten(0, 1).index_select(0, self._real_places).transpose(0, 1)[None]

@@ -12,6 +12,7 @@ from llama_small.model.llama import Llama
 from llama_small.model.probes import agree, probe_tokens
 
 PREFILL_TOKENS = 1024
+LONGEST_PROBE = 2048
 
 
 class Predictor(NamedTuple):
@@ -24,11 +25,11 @@ class Predictor(NamedTuple):
 @torch.inference_mode()
 def checked_predictor(model: Llama) -> Predictor:
     """For a model that may be no plain LLaMA. Its tokens may reach each other past the cache."""
-    prompt = probe_tokens(model.eval())[0].tolist()
+    prompt = probe_tokens(model.eval(), LONGEST_PROBE)[0].tolist()
     whole = Decoder(Predictor(model, uses_cache=False), [prompt]).logits()
     try:
         return Predictor(model, uses_cache=agree(Decoder(Predictor(model), [prompt]).logits(), whole))
-    except RuntimeError:  # It attends with other shapes than the cache has.
+    except Exception:  # It attends with other shapes than the cache has, or its forward takes only tokens.
         return Predictor(model, uses_cache=False)
 
 

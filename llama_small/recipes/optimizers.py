@@ -6,7 +6,7 @@ is decided on the device, so that the host never waits for a GPU.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from llama_small.data.vocabulary import Vocabulary
-from llama_small.execution.foreach import each
+from llama_small.execution.foreach import each, is_worth_merging, merged
 from llama_small.parallel.shards import Shards
 
 Tensors = Mapping[str, Tensor]
@@ -185,6 +185,10 @@ class Muon(Optimizer):
         for (shape, _), names in alike.items():
             size = self.shards.ranks * max(1, LARGEST_STACK // shape.numel())
             self._stacks += [names[start : start + size] for start in range(0, len(names), size)]
+        merges = self.shards.ranks == 1 and is_worth_merging(
+            self._orthogonalized, list(self.weights.values())
+        )
+        self._map: Callable[..., Iterable[Tensor]] = merged if merges else map
 
     def step(self, gradients: Tensors, step: int, lr_scale: float, failed: Tensor) -> None:
         lr = self.lr * lr_scale * (1 - failed)
@@ -193,15 +197,17 @@ class Muon(Optimizer):
         each("lerp_", momenta, mine, 1 - self.momentum)
         each("lerp_", mine, momenta, self.momentum)
         each("mul_", list(self.weights.values()), 1 - lr * self.weight_decay)
-        for names in self._stacks:
-            # Orthogonalizing a shard would be another algorithm, so the ranks share out whole matrices.
-            stack = self.shards.whole_stack({name: gradients[name] for name in names})
-            updates = _finite_(
-                self.shards.shared_out(partial(orthogonalize, dtype=self.dtype), stack).float()
-            )
-            updates *= lr * math.sqrt(max(1, stack.size(1) / stack.size(2)))
+        # Orthogonalizing a shard would be another algorithm, so the ranks share out whole matrices.
+        stacks = (
+            self.shards.whole_stack({name: gradients[name] for name in names}) for names in self._stacks
+        )
+        for names, updates in zip(self._stacks, self._map(self._orthogonalized, stacks), strict=True):
+            updates *= lr * math.sqrt(max(1, updates.size(1) / updates.size(2)))
             each("sub_", [self.weights[name] for name in names], list(map(self.shards.part, names, updates)))
         each("zero_", mine)
+
+    def _orthogonalized(self, stack: Tensor) -> Tensor:
+        return _finite_(self.shards.shared_out(partial(orthogonalize, dtype=self.dtype), stack).float())
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:

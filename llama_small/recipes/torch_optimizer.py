@@ -37,6 +37,10 @@ class TorchOptimizer(Optimizer):
             group["lr"] = peak_lr * lr_scale
         if not failed:
             self._optimizer.step()
+        for name, weight in self.weights.items():
+            parameter = self._parameters[name]
+            if parameter.data_ptr() != weight.data_ptr():  # It was given new memory, by `p.data = ...`.
+                parameter.data = weight.copy_(parameter.data)
         for gradient in gradients.values():
             gradient.zero_()
 

@@ -46,6 +46,7 @@ class Recorder:
         self._tokens = state.tokens or state.step * self._plan.batch_tokens
         self._unlogged: list[StepStats] = []
         self._saved_at = time.monotonic()
+        self._can_sample = True
         self._speed = Speedometer(**state.speed)
         self._peak_flops = trainer.hardware.peak_flops() * self._world.size
         self._metrics = None
@@ -164,8 +165,9 @@ class Recorder:
 
     def _finish(self, weights: dict[str, Tensor]) -> dict[str, Any]:
         state = self._state
-        if not self._folder.best():  # Someone has removed it.
-            self._folder.keep_if_best(weights, self._plan.steps, state.scores)
+        # Someone may have removed it, or had it open at the last validation.
+        if state.scores["loss"] < self._folder.best().get("val_loss", math.inf):
+            self._keep_if_best(weights, self._plan.steps, state.scores)
         best = self._folder.best()
         summary = {
             "steps": self._plan.steps,
@@ -197,9 +199,15 @@ class Recorder:
         step = self._trainer.step
         weights = self._experiment.whole_model(trained)
         self._keep_if_best(weights, step, scores)
-        self._state.sample = self._sample(
-            weights, LAST_SAMPLE_TOKENS if step == self._plan.steps else SAMPLE_TOKENS
-        )
+        if not self._can_sample:
+            return
+        try:
+            length = LAST_SAMPLE_TOKENS if step == self._plan.steps else SAMPLE_TOKENS
+            self._state.sample = self._sample(weights, length)
+        except Exception as error:  # No sample is worth a run.
+            self._can_sample = False
+            say(f"This run goes on without samples, since generating failed: {error!r:.200}")
+            return
         if self._metrics:
             self._metrics.record_sample(self._state.sample, step)
 

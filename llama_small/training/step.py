@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,7 +53,7 @@ class Trainer:
         self.layout = layout
         self._micro_batch = MicroBatchSize(micro_batch_size, plan, layout.world)
 
-        model = experiment.first_model(hardware.dtype)
+        self._model = model = experiment.first_model(hardware.dtype)
         is_packed = bool(plan.example_tokens)
         is_plain = not experiment.changes
         recompute = experiment.settings.execution.recompute
@@ -66,12 +66,7 @@ class Trainer:
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         for parameter in self._parameters.values():
             parameter.grad = torch.zeros_like(parameter)
-        # What a checkpoint holds: all but the weights that LoRA leaves as they are.
-        self.weights = {
-            name: layout.local(weight)
-            for name, weight in weights_of(model).items()
-            if weight.requires_grad or not (plan.lora and isinstance(weight, torch.nn.Parameter))
-        }
+        self._has_buffers = any(not isinstance(one, torch.nn.Parameter) for one in weights_of(model).values())
         self.optimizers = self._make_optimizers()
 
         self.step = 0
@@ -85,6 +80,15 @@ class Trainer:
         block_flops = 6 * plan.architecture.block_weights * self._micro_batch.tokens
         if has_fixed_work and layout.world.size == 1 and is_worth_replaying(hardware, block_flops):
             self._forward_backward = Replayed(self._forward_backward)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """What a checkpoint holds: all but the weights that LoRA leaves as they are."""
+        return {
+            name: self.layout.local(weight)
+            for name, weight in weights_of(self._model).items()
+            if weight.requires_grad or not (self.plan.lora and isinstance(weight, torch.nn.Parameter))
+        }
 
     def train_step(self, batch: Batch, lr_scale: float, check: Check = lambda: None) -> StepStats:
         loss, is_sampled = self._micro_batch.halved_until_it_fits(
@@ -106,7 +110,7 @@ class Trainer:
         """Add the gradient of the batch's mean loss. Returns that loss, and whether it is an estimate."""
         self._seed_torch()
         layout = self.layout
-        sampling = {}
+        sampling: dict[str, Any] = {}
         if candidates := self._draw_candidates(batch):
             batch = batch._replace(targets=candidates.locate(batch.targets))
             sampling["candidates"] = self.hardware.to_device(candidates.tokens)
@@ -118,7 +122,8 @@ class Trainer:
         total = torch.zeros_like(scale)
         slices = my_micro_batches(batch, self._micro_batch.tokens, layout.data_rank, layout.data_size)
         for part in slices:
-            check()
+            if part is slices[0] or not self._has_buffers:  # A variant's may change with each micro-batch.
+                check()
             keys = self._dropout_keys(part.places)
             micro_batch = part.on_device(self.hardware)._replace(dropout_keys=keys, **sampling)
             with nullcontext() if part is slices[-1] else layout.accumulating(self._wrapped):
@@ -140,7 +145,7 @@ class Trainer:
         each("zero_", list(self.gradients().values()))
 
     def _make_optimizers(self) -> list[Optimizer]:
-        weights = {name: self.weights[name] for name in self._parameters}
+        weights = {name: self.layout.local(weight) for name, weight in self._parameters.items()}
         optimizers: list[Optimizer]
         if own := self.experiment.request.own_code.get("optimizer"):
             optimizers = [TorchOptimizer(weights, self.plan.lr, own.function)]

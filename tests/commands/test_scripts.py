@@ -12,7 +12,8 @@ from tests.support import ROOT, environment, events, final_bytes, flags, run, wa
 # One node's worth of Slurm. srun notes its process, as a job step does.
 STAND_INS = {
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >scontrol.log; fi',
-    "srun": 'echo $$ >step.pid; shift; exec "${@/--nproc-per-node=auto/--local-addr=127.0.0.1}"',
+    "srun": 'echo $$ >step.pid; echo "$2" >srun.log; shift 2; '
+    'exec "${@/--nproc-per-node=auto/--local-addr=127.0.0.1}"',
     "scancel": 'kill -s "${1#--signal=}" "$(cat step.pid)"',
 }
 
@@ -21,11 +22,15 @@ def test_the_slurm_script_saves_and_requeues_before_its_time_limit(small):
     for name, body in STAND_INS.items():
         Path(name).write_text(f"#!/usr/bin/env bash\n{body}\n")
         Path(name).chmod(0o755)
-    job_id, values = str(os.getpid()), small | {"max_steps": 300, "log_every": 1, "out": "job"}
-    job = environment(SLURM_JOB_ID=job_id, SLURM_JOB_NUM_NODES="1", SLURM_JOB_NODELIST="here")
+    job_id = str(os.getpid())
+    values = small | {"max_steps": 300, "log_every": 1, "out": "job"}
+    job = environment(
+        SLURM_JOB_ID=job_id, SLURM_JOB_NUM_NODES="1", SLURM_JOB_NODELIST="here", SLURM_CPUS_PER_TASK="16"
+    )
     with subprocess.Popen([ROOT / "experiments/slurm.sh", *flags(values)], env=job) as script:
         wait_for_step("job", 3, script)
         script.send_signal(signal.SIGUSR1)
+    assert Path("srun.log").read_text() == "--cpus-per-task=16\n"
     assert Path("scontrol.log").read_text() == f"requeue {job_id}\n"
     assert Path(f"job/checkpoints/step-{events('job', 'loss')[-1]['step']}").is_dir()
     assert final_bytes(run(values).folder) == final_bytes(run(values, out="unbroken").folder)
