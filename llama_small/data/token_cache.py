@@ -25,7 +25,7 @@ from llama_small.file_names import CACHE_ENTRY
 from llama_small.storage import fingerprint
 
 # Raise this when the same files and settings come to give other text or tokens.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 MANIFEST = "manifest.json"
 BLOCK_BYTES = 1 << 22
 # To keep reopening quick, a larger file is read for its checksum only if its times have changed.

@@ -14,6 +14,7 @@ from llama_small.reading.faults import faults_named
 from llama_small.reading.files import DataFile
 from llama_small.reading.formats import read_fields
 from llama_small.reading.formats.records import USUAL_FIELDS
+from llama_small.reading.formats.text_field import cell_may_be_text
 from llama_small.reading.objects import read_objects
 from llama_small.reading.schema.record_fields import Record, lost_fields
 from llama_small.reading.schema.record_shapes import (
@@ -51,7 +52,9 @@ def holds_examples(file: DataFile, settings: DataSettings, fields: Fields | None
             return True
         if record.find(USUAL_FIELDS):
             return bool(record.find(PROMPT_FIELDS) and record.find(RESPONSE_FIELDS))
-        return bool(record.find(PROMPT_FIELDS))
+        # With several unknown fields of text, the error must name the flags for examples too.
+        texts = [value for _, value in record.unused() if isinstance(value, str) and cell_may_be_text(value)]
+        return bool(record.find(PROMPT_FIELDS)) or len(texts) > 1
 
     return any(map(is_example, _first_records(file, settings, header_names(fields))))
 

@@ -8,7 +8,14 @@ from llama_small.reading.documents import Tally
 from llama_small.reading.faults import faults_named, not_text, refuse_unless_skipped
 from llama_small.reading.files import DataFile
 from llama_small.reading.formats import read_fields
-from llama_small.reading.formats.records import REPEATED, BadRecord, FormatError, RecordError, repeated
+from llama_small.reading.formats.records import (
+    REPEATED,
+    BadRecord,
+    FormatError,
+    RecordError,
+    SplitField,
+    repeated,
+)
 
 T = TypeVar("T")
 
@@ -22,9 +29,11 @@ def read_objects(
 ) -> Iterator[T]:
     """Whole records, through `parse`, which may raise `RecordError`."""
     line = 0
+    split_field = SplitField(settings.splits)
     with faults_named(file, settings, lambda: line):
         for line, record in read_fields(file, settings, telling_names):
             if not isinstance(record, BadRecord):
+                split_field.check(record, line)
                 try:
                     _refuse_repeated_names(record)
                     yield parse(record)

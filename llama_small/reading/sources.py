@@ -44,7 +44,7 @@ class Source:
     def key(self) -> str:
         """Changes whenever the documents could."""
         files = "//".join([f"{file.path} {file.size} {file.stamp}" for file in self.files])
-        names = ("text_field", "split_on", "csv_quotes", "encoding", "skip_bad_records")
+        names = ("splits", "text_field", "split_on", "csv_quotes", "encoding", "skip_bad_records")
         return fingerprint(files, *(getattr(self.settings, name) for name in names))
 
 

@@ -11,6 +11,8 @@ SPLIT_WORDS = (
     | dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "validation")
     | dict.fromkeys(["test", "testing", "devtest", "heldout", "holdout"], "test")
 )
+# These make no split, but as a whole name beside a train split they may well be one.
+DOUBTFUL_NAMES = [("evaluation",), ("validate",), ("tests",), ("tst",), ("unseen",)]
 # Numbers, sizes, hashes and filler, as in train_10M, testset or test-00000-of-00002-a09b74b3ef9c3b56.
 NO_WORD = re.compile(r"[0-9a-f]{16,}|\d+(?:[kmb](?![a-z]))?|(?<![a-z])of(?![a-z])|data|set|split|part|shard")
 WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z][a-z])")  # as in wikiTest
@@ -41,12 +43,16 @@ def name_splits(paths: Collection[str]) -> dict[str, str]:
         is_all_there_is = not parent(path) and at_the_top == {split}
         if split and (is_whole_name or tells_siblings_apart or is_all_there_is):
             splits[path] = split
-    with_train = {parent(path) for path in splits if splits[path] == "train"}
+    with_train = {
+        parent(path) for path in splits if splits[path] == "train" and file_type(path).kind != "source"
+    }
     for path, (split, others) in words.items():
         if split in ("validation", "test") and (
             not others or "" in alike[parent(path), others] or parent(path) in with_train
         ):
             splits.setdefault(path, "unclear")
+        elif not split and others in DOUBTFUL_NAMES and parent(path) in with_train:
+            splits[path] = "unclear"
     return splits
 
 

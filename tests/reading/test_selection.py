@@ -134,6 +134,7 @@ def test_a_growing_log_changes_nothing():
         (["test.jsonl"], "no file left to train on.*test split.*--no-splits"),
         (["c4-validation.0.json", "c4-validation.1.json"], "no file left to train on.*validation split"),
         (["a.md", "docs/dev/setup.md"], "docs/dev/ may be a split.*--no-splits"),
+        (["train.txt", "evaluation.txt"], "evaluation.txt may be a split"),
         (["poems.txt", "poems_test.txt"], "poems_test.txt may be a split"),
         (["train.jsonl", "test_hard.jsonl"], "test_hard.jsonl may be a split"),
     ],

@@ -133,8 +133,8 @@ def open_examples(
     fields = tuning.fields
     tokenizer = with_template(tokenizer, sources.training[0], fields, tuning.template)
     given = [all_examples(source, tokenizer, fields, settings.max_documents) for source in sources.training]
-    chosen = choose_validation(sources, given, lambda source: all_examples(source, tokenizer, fields, None))
     tests = [unseen_in_test(source, fields) for source in sources.test]
+    chosen = choose_validation(sources, given, tests, lambda one: all_examples(one, tokenizer, fields, None))
     unseen = [*(one.unseen for one in chosen), *tests]
     held_out = [one.examples.facts["digest"] for one in chosen if not one.offered]
 

@@ -44,7 +44,10 @@ class Validation(NamedTuple):
 
 
 def choose_validation(
-    sources: Sources, training: Sequence[Selected], read: Callable[[Source], Selected]
+    sources: Sources,
+    training: Sequence[Selected],
+    tests: Sequence[Unseen],
+    read: Callable[[Source], Selected],
 ) -> list[Validation]:
     """In sizes that follow the weights. `training` has the examples of each training source."""
     settings = sources.training[0].settings
@@ -56,7 +59,10 @@ def choose_validation(
     chosen = []
     for (source, _, is_held_out), share in zip(origins, shares, strict=True):
         if is_held_out:
-            chosen.append(_held_out(source.label, known.get(source.label) or read(source), share, settings))
+            examples = known.get(source.label) or read(source)
+            # Test examples must play no part in choosing the best model either.
+            candidates = without(examples, tests) if tests else examples
+            chosen.append(_held_out(source.label, candidates, share, settings))
         else:
             chosen.append(_from_file(source.label, read(source), share, settings))
     # The scarcest source sets the total, since more of the others would outweigh it in the loss.
@@ -107,7 +113,7 @@ def _held_out(label: str, examples: Selected, share: float, settings: DataSettin
     _, which, counts = np.unique(examples.facts["prompt"], return_inverse=True, return_counts=True)
     is_rare = counts[which] <= max(1, most)
     # Where a few prompts have most of the responses, holding one out would cost too much of the data.
-    key = "prompt" if is_rare.mean() >= 0.5 else "digest"
+    key = "prompt" if is_rare.sum() >= len(is_rare) / 2 else "digest"
     candidates = examples.where(is_rare) if key == "prompt" else examples
     chosen = _lowest_by_hash(candidates, key, share, settings)
     return Validation(label, chosen.where(slice(math.ceil(most))), None, key)

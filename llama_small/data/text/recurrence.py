@@ -1,4 +1,4 @@
-"""Finding where text recurs, at any offset and whatever its spaces and line ends.
+"""Finding where text recurs, at any offset and whatever its spaces, line ends and capitals.
 
 Lengths here count letters, by which we mean all characters but spaces and ASCII control codes.
 """
@@ -23,6 +23,7 @@ STRIDE = 16
 LONG_RUN_LETTERS = np.array([96, 192, 384, 768])
 # What occurs this many times as often as the text around it is boilerplate.
 COMMON = 8
+LOWER_CASE_BIT = 0x20  # of Latin letters. It confuses other pairs too, which no long run depends on.
 
 
 class Letters:
@@ -31,7 +32,7 @@ class Letters:
     def __init__(self, texts: list[str]) -> None:
         characters = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
         self.places = np.flatnonzero(characters > ord(" "))  # of each letter, among the characters
-        self.hashes = RunHashes(characters.take(self.places))
+        self.hashes = RunHashes(characters.take(self.places) | LOWER_CASE_BIT)
         self.char_bounds = np.append(0, np.cumsum(np.fromiter(map(len, texts), np.int64)))  # of each text
         self.bounds = np.searchsorted(self.places, self.char_bounds)
 
@@ -85,6 +86,16 @@ class Runs:
                 found.append(np.stack([fitting[indices], fitting[indices] + length, runs]))
         starts, stops, runs = np.concatenate(found, axis=1)
         return Matches(starts, stops, runs, phrases)
+
+    def mostly_in(self, others: Iterable[str]) -> np.ndarray:
+        """For each text, whether `others` hold half of its long runs or more."""
+        is_found = np.zeros(len(self), bool)
+        for letters in _letters_of(others):
+            is_found[self.find(letters, letters.bounds[[0, -1]]).runs] = True
+        long = self._runs[self._runs["is_long"]]
+        _, numbers = self._distinct.find(long["hash"])
+        found = np.bincount(long["text"], is_found[numbers], self._text_count)
+        return (found > 0) & (2 * found >= np.bincount(long["text"], minlength=self._text_count))
 
     def census(self, corpus: list[str]) -> Census:
         runs = self._runs

@@ -4,6 +4,7 @@ import hashlib
 import json
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import compress, islice
 from typing import NamedTuple, Self
 
@@ -18,7 +19,7 @@ from llama_small.data.text.passages import (
     spread_evenly,
     water_level,
 )
-from llama_small.data.text.recurrence import COMMON, Runs
+from llama_small.data.text.recurrence import COMMON, RUN_LETTERS, Runs
 from llama_small.data.text.sieve import HeldOutText
 from llama_small.data.text.survey import Surveyor
 from llama_small.data.token_cache import Cache, Draft, Entry, Facts
@@ -58,8 +59,9 @@ class ValidationText:
         settings = sources.training[0].settings
         origins = [origin for origin in validation_origins(sources) if origin.share != 0]
         keys = [(surveyor.key(s) if is_held_out else s.key, share) for s, share, is_held_out in origins]
-        inputs = (keys, settings.val_documents, settings.val_bytes)
-        entry = surveyor.cache.open("validation", inputs, lambda draft: _write(origins, surveyor, draft))
+        tests = sources.test if any(origin.is_held_out for origin in origins) else []
+        inputs = (keys, [source.key for source in tests], settings.val_documents, settings.val_bytes)
+        entry = surveyor.cache.open("validation", inputs, partial(_write, origins, tests, surveyor))
         return cls(entry, origins, [*sources.validation, *sources.test])
 
     def encodable(self, tokenizer: Tokenizer, cache: Cache) -> Self:
@@ -100,12 +102,13 @@ class ValidationText:
                 if part.origin.is_held_out:
                     passages += texts
 
-        def given() -> Iterator[str]:
-            return (section.text for one in self._given for section in Reader(one.files, one.settings))
-
         size = self._entry.facts["passage_chars"]
         key = fingerprint([source.key for source in self._given], passages, size)
-        return HeldOutText(key, given, passages, size)
+        return HeldOutText(key, partial(_texts_of, self._given), passages, size)
+
+
+def _texts_of(sources: list[Source]) -> Iterator[str]:
+    return (section.text for source in sources for section in Reader(source.files, source.settings))
 
 
 class _Files:
@@ -146,13 +149,18 @@ class _Passages:
 
     bad_records = 0
 
-    def __init__(self, survey: list[str], size: int, budget: float) -> None:
+    def __init__(self, survey: list[str], size: int, budget: float, tests: list[Source]) -> None:
         allowed = HELD_OUT_SHARE * sum(map(len, survey))
         candidates = lowest_by_hash(survey, size, min(allowed, budget))
         # Holding out boilerplate, or a twentieth of each of many copies, would gut the training text.
-        copies = Runs(candidates).census(survey).copies
+        runs = Runs(candidates)
+        copies = runs.census(survey).copies
         usual = float(np.median(copies))
-        self._texts = first_within(compress(candidates, copies < COMMON * usual), allowed / usual)
+        # Test text must play no part in choosing the best model either.
+        is_fit = (copies < COMMON * usual) & ~runs.mostly_in(_texts_of(tests))
+        short = {text.strip() for text in _texts_of(tests) if len(text) < RUN_LETTERS}
+        fit = (text for text in compress(candidates, is_fit) if text.strip() not in short)
+        self._texts = first_within(fit, allowed / usual)
         self.documents = len(self._texts)
 
     def limit_documents(self, most: int) -> int:
@@ -164,13 +172,13 @@ class _Passages:
         return map(Section, first_within(self._texts, budget))
 
 
-def _write(origins: list[Origin], surveyor: Surveyor, draft: Draft) -> Facts:
+def _write(origins: list[Origin], tests: list[Source], surveyor: Surveyor, draft: Draft) -> Facts:
     settings = origins[0].source.settings
     budget = settings.val_bytes if isinstance(settings.val_bytes, int) else 1 << 62
     sizes = [_passage_chars(origin, surveyor, budget) for origin in origins if origin.is_held_out]
     size = min([SECTION_CHARS, *sizes])
     offers = [
-        _Passages(surveyor.survey(source).texts, size, budget * (share or 1))
+        _Passages(surveyor.survey(source).texts, size, budget * (share or 1), tests)
         if is_held_out
         else _Files(source)
         for source, share, is_held_out in origins
@@ -180,7 +188,9 @@ def _write(origins: list[Origin], surveyor: Surveyor, draft: Draft) -> Facts:
     parts = (offer.within(max(1, round(most))) for offer, most in zip(offers, budgets, strict=True))
     facts = _write_parts(parts, draft)
     if not any(count for count, _, _ in facts["parts"]):
-        raise UserError(f"there is no validation text in {origins[0].source.name}. Raise --val-bytes.")
+        raise UserError(
+            f"there is no validation text in {origins[0].source.name}. Raise --val-bytes, or pass --val-data."
+        )
     return facts | {"bad_records": sum(offer.bad_records for offer in offers), "passage_chars": size}
 
 

@@ -35,11 +35,10 @@ NOT_TEXT = {
 def read_records(file: DataFile, settings: DataSettings, on_read: Callable[[int], None]) -> Iterator[Record]:
     """The text of each document."""
     kind = kind_of(file)
-    wanted = settings.text_field
     with file.open(on_read) as stream:
         if kind in RECORD_KINDS:
-            groups = _groups(stream, file, kind, settings, [wanted], is_for_text=True)
-            yield from texts(groups, wanted, cell_may_be_text if kind == "csv" else value_may_be_text)
+            groups = _groups(stream, file, kind, settings, [settings.text_field], is_for_text=True)
+            yield from texts(groups, settings, cell_may_be_text if kind == "csv" else value_may_be_text)
         else:
             yield from read_text(_decoded(stream, kind, settings), settings.split_on)
 

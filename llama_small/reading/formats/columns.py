@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
-from llama_small.reading.formats.records import FormatError, Objects, as_fields, damaged
+from llama_small.reading.formats.records import SPLIT_FIELD, FormatError, Objects, as_fields, damaged
 
 ROWS_AT_A_TIME = 128
 ARROW_FILE_START = b"ARROW1\0\0"  # What follows is the stream that `datasets` saves by itself.
@@ -13,7 +13,7 @@ ChooseColumn = Callable[[dict[str, bool]], str]  # given whether each column hol
 
 
 def columnar_objects(stream: io.BufferedReader, kind: str, choose: ChooseColumn | None) -> Objects:
-    """With `choose`, only that column is read."""
+    """With `choose`, only that column and the split's are read."""
     try:
         import pyarrow
     except ImportError:
@@ -34,7 +34,10 @@ def _batches(stream: io.BufferedReader, kind: str, choose: ChooseColumn | None) 
     from pyarrow import ipc, parquet
 
     def chosen(schema: Any) -> list[str] | None:
-        return [choose({column.name: "string" in str(column.type) for column in schema})] if choose else None
+        if not choose:
+            return None
+        text = choose({column.name: "string" in str(column.type) for column in schema})
+        return [name for name in dict.fromkeys(schema.names) if name in (text, SPLIT_FIELD)]
 
     if kind == "parquet":
         # With these, memory follows the pages being read, not the size of a row group.
@@ -45,8 +48,9 @@ def _batches(stream: io.BufferedReader, kind: str, choose: ChooseColumn | None) 
         stream.read(len(ARROW_FILE_START))
     reader = ipc.open_stream(stream)
     columns = chosen(reader.schema)
+    indices = [index for index, name in enumerate(reader.schema.names) if not columns or name in columns]
     for batch in reader:
-        wanted = batch.select(reader.schema.get_all_field_indices(columns[0])) if columns else batch
+        wanted = batch.select(indices)
         wanted.validate(full=True)  # Arrow trusts its offsets, and a damaged one would crash Python.
         for start in range(0, len(wanted), ROWS_AT_A_TIME):
             yield wanted.slice(start, ROWS_AT_A_TIME)

@@ -9,6 +9,7 @@ from typing import IO, Any
 from llama_small.reading.formats.records import (
     LARGEST_RECORD_CHARS,
     SECTION_CHARS,
+    SPLIT_FIELD,
     TOO_LARGE,
     USUAL_FIELDS,
     BadRecord,
@@ -60,6 +61,8 @@ class Lines:
     def documents(self, field: str, must_be_alone: bool) -> Documents | None:
         """The field's text in all records at once, or None if any of them needs a closer look."""
         if len(self._text) > SECTION_CHARS or self._text.count(f'"{field}"') != self.count:
+            return None
+        if f'"{SPLIT_FIELD}"' in self._text:
             return None
         try:
             records = json.loads("[" + self._text.replace("\n", ",\n") + "]")
@@ -165,5 +168,6 @@ class _Scanner:
         # Doubling keeps the repeated attempts on one long record linear in total.
         block = self._stream.read(min(max(BLOCK_CHARS, len(unread)), LARGEST_RECORD_CHARS + 1 - len(unread)))
         if block:
-            self._window, self._position = unread + block, 0
+            self._window = unread + block
+            self._position = 0
         return bool(block)

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from llama_small.errors import UserError
+from llama_small.reading.splits import SPLIT_WORDS
 
 # A long document travels in sections of this many characters, so that memory doesn't grow with it.
 SECTION_CHARS = 1 << 15
 LARGEST_RECORD_CHARS = 1 << 26
 TOO_LARGE = f"a record is longer than the limit of {LARGEST_RECORD_CHARS:,} characters"
 USUAL_FIELDS = ("text", "content")
+SPLIT_FIELD = "split"
 REPEATED = object()  # the value of a name that a record has twice
 
 
@@ -107,3 +109,21 @@ def repeated(name: str) -> str:
 def no_field(wanted: str | None, names: list[str]) -> str:
     found = ", ".join(repr(name[:40])[1:-1] for name in names[:20]) or "none"
     return f'no field "{wanted or USUAL_FIELDS[0]}" (found: {found}). Pass --text-field with the right one'
+
+
+class SplitField:
+    """Refuses a file in which a field tells training records from validation or test records."""
+
+    def __init__(self, has_splits: bool) -> None:
+        self._has_splits = has_splits
+        self._seen: set[str | None] = set()
+
+    def check(self, record: dict[str, Any], line: int) -> None:
+        if self._has_splits and SPLIT_FIELD in record:
+            self._seen.add(SPLIT_WORDS.get(str(record[SPLIT_FIELD]).lower()))
+            if "train" in self._seen and not self._seen.isdisjoint(["validation", "test"]):
+                raise FormatError(
+                    f'the field "{SPLIT_FIELD}" puts the records in several splits. Save each split as a '
+                    "file of its own, or pass --no-splits to read them all alike",
+                    line,
+                )

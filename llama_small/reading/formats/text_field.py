@@ -6,6 +6,7 @@ from functools import cache
 from itertools import chain, islice
 from typing import Any
 
+from llama_small.config.data_settings import DataSettings
 from llama_small.console import say
 from llama_small.reading.formats.json_records import Lines
 from llama_small.reading.formats.records import (
@@ -20,6 +21,7 @@ from llama_small.reading.formats.records import (
     Objects,
     Record,
     Section,
+    SplitField,
     find_field,
     no_field,
     repeated,
@@ -51,8 +53,10 @@ def choose_field(holds_text: Mapping[str, bool], wanted: str | None, line: int =
 
 
 def texts(
-    groups: Iterable[Lines | Objects], wanted: str | None, may_be_text: Callable[[Any], bool]
+    groups: Iterable[Lines | Objects], settings: DataSettings, may_be_text: Callable[[Any], bool]
 ) -> Iterator[Record]:
+    wanted = settings.text_field
+    split_field = SplitField(settings.splits)
     field = None
 
     def one_by_one_or_in_bulk() -> Iterator[tuple[int, Any]]:
@@ -83,7 +87,9 @@ def texts(
     for line, record in chain(ahead, objects):
         if isinstance(record, (Documents, BadRecord)):
             yield record
-        elif is_guess and any(may_be_text(value) for name, value in record.items() if name != field):
+            continue
+        split_field.check(record, line)
+        if is_guess and any(may_be_text(value) for name, value in record.items() if name != field):
             if find_field(list(record), None):  # The usual field is missing from the first records.
                 raise FormatError(no_field(None, list(first)), first_line)
             raise FormatError(no_field(None, list(record)), line)

@@ -13,6 +13,7 @@ VERDICT = re.compile(
     "label|kto_tag|feedback|verdict|quality|helpfulness|correctness|rank|(.*_)?(score|rating|reward)"
     "|(is_)?(correct|good|accepted|approved|desirable|passed|success|valid|verified|safe|helpful|liked)"
 )
+OBJECTION = re.compile("(is_)?(bad|wrong|incorrect|toxic|unsafe|harmful|flagged)")
 LOSS_FLAG = "a weight or a loss flag, of which only 0 or 1 on an assistant's turn is supported. Change it"
 EXAMPLE_PART = "a part of the example. Write it into the prompt or the response"
 # By what they hold, the names of fields that change an example's meaning even when they are short.
@@ -20,7 +21,9 @@ MEANINGFUL = {
     "preference data. To train on the better answers, name them with --prompt-field and --response-field": (
         "(.*_)?(chosen|rejected)|(chosen|rejected)_(response|answer)|(non_)?preferred_output"
     ),
-    "a verdict on the response. Keep only the records with good responses": f"labels|{VERDICT.pattern}",
+    "a verdict on the response. Keep only the records with good responses": (
+        f"labels|{VERDICT.pattern}|{OBJECTION.pattern}"
+    ),
     LOSS_FLAG: "(sample_|loss_)?weight|loss|(loss_)?mask|train",
     "the choices of a question. Write them into the prompt": (
         r"choices|options|candidates|[a-d]|(option|choice|answer|ending|distractor|op)[ _]?[a-e\d]"
@@ -110,6 +113,8 @@ def _meaning_of(name: str) -> str:
 
 def _approves(name: str, value: Any) -> bool:
     """The record is then trained on just as it would be without this field."""
+    if OBJECTION.fullmatch(name):
+        return truth(value) is False
     return bool(truth(value) and (name in ("weight", "train") or VERDICT.fullmatch(name)))
 
 

@@ -22,21 +22,21 @@ from llama_small.reading.schema.record_fields import (
 
 # Each in the order in which they are tried.
 TURN_FIELDS = ("messages", "conversations", "conversation")
-PROMPT_FIELDS = ("instruction", "question", "prompt", "input")
-RESPONSE_FIELDS = ("output", "response", "answer", "completion")
+PROMPT_FIELDS = ("instruction", "question", "prompt", "query", "problem", "input")
+RESPONSE_FIELDS = ("output", "response", "answer", "completion", "target")
 INPUT_FIELDS = ("input", "context", "question")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 LOSS_FLAGS = ("weight", "loss", "train", "training")
-ANY_LOSS_FLAG = re.compile("weight|loss|train|mask|learn")
+ANY_LOSS_FLAG = re.compile("weight|loss|train|mask|learn|skip|ignore|exclude")
 ROLES = {
     "system": "system",
+    "developer": "system",
     "user": "user",
     "human": "user",
     "assistant": "assistant",
     "gpt": "assistant",
     "model": "assistant",
-    "developer": "system",
     "tool": "tool",
 }
 JSON_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"')

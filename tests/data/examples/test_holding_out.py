@@ -108,3 +108,9 @@ def test_each_validation_path_is_sampled_from_all_of_its_file(tuning):
         numbers = answers_in(validation.examples, data.tokenizer)
         assert len(numbers) == 10
         assert min(numbers) < start + 50 < max(numbers)
+
+
+def test_no_test_example_is_held_out_for_validation(tuning):
+    path = write_records("all.jsonl", map(chat, range(200)))
+    data = opened(tuning, data=path, held_out=write_records("unseen.jsonl", map(chat, range(150))))
+    assert min(answers_in(data.validation, data.tokenizer)) >= 150

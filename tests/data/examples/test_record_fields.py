@@ -42,6 +42,7 @@ def read(path, ignored=()):
         (PAIR | {"question": "B", "input": "", "context": "C"}, ["Q+C\n\nB", "*A"]),
         ({"system_prompt": "S", "question": "Q", "response": True}, ["S", "Q", "*true"]),
         ({"instruction": None, "output": None, "question": "Q", "answer": 0}, ["Q", "*0"]),
+        ({"query": "Q", "target": "A", "toxic": False}, ["Q", "*A"]),
         (PAIR | {"history": [["B", "C"]]}, ["B", "C", "Q", "*A"]),
         (PAIR | {"history": [user("B"), assistant("C")]}, ["B", "C", "Q", "*A"]),
         (
@@ -73,6 +74,8 @@ def test_fields_that_carry_the_task_are_used(record, texts):
         (PAIR | {"rejected": "B"}, "rejected"),
         (PAIR | {"score": 0.2}, "score"),
         (PAIR | {"user_rating": 2}, "user_rating"),
+        (PAIR | {"toxic": True}, "toxic"),
+        ({"messages": [user(), assistant(skip=True)]}, "skip"),
         (PAIR | {"passed": False}, "passed"),
         (PAIR | {"meta": {"reward": -1}}, "meta"),
         (PAIR | {"option_a": "x"}, "option_a"),
@@ -131,3 +134,13 @@ def test_a_fine_tune_on_text_never_drops_the_field_beside_it(tuning, other):
         run(tuning, data=path)
     settings = Settings.of(**tuning | {"data": path, "text_field": "text"})
     assert Request.of(settings).open_data().size.tokens
+
+
+def test_unknown_fields_get_the_advice_for_examples(tuning):
+    with pytest.raises(UserError, match=r"'english', 'french'.*--prompt-field and --response-field"):
+        run(tuning, data=write_records("a.jsonl", [{"english": "cat", "french": "chat"}]))
+
+
+def test_examples_of_several_splits_in_one_file_are_refused():
+    with pytest.raises(UserError, match='line 2: the field "split"'):
+        read(write_records("a.jsonl", [PAIR | {"split": "train"}, PAIR | {"split": "test"}]))

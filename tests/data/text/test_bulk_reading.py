@@ -4,13 +4,15 @@ import json
 import re
 from pathlib import Path
 
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import feather, parquet
 
 from llama_small.errors import UserError
 from llama_small.reading.formats import text as text_format
-from tests.support import read_documents
+from tests.support import read_documents, write_records
 
 GOOD = '{"text": "fine"}\n'
 SEPARATORS = {"lines": r"\n|<\|endoftext\|>", "endoftext": r"<\|endoftext\|>"}
@@ -65,3 +67,14 @@ def test_a_guessed_field_stays_the_only_one():
     Path("a.jsonl").write_text('{"title": "x"}\n' * 3000 + '{"title": "y", "body": "z"}\n')
     with pytest.raises(UserError, match=r"line 3001: .*found: title, body"):
         read_documents("a.jsonl")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
+def test_a_field_that_puts_records_in_several_splits_is_refused(name):
+    records = [{"text": "a", "split": "train"}] * 3000 + [{"text": "b", "split": "test"}]
+    write_records("a.jsonl", records)
+    parquet.write_table(pyarrow.Table.from_pylist(records), "a.parquet")
+    feather.write_feather(pyarrow.Table.from_pylist(records), "a.arrow")
+    with pytest.raises(UserError, match=r'3001: the field "split".*--no-splits'):
+        read_documents(name)
+    assert len(read_documents(name, splits=False)) == 3001

@@ -156,3 +156,19 @@ def test_a_held_out_text_is_cut_exactly_wherever_sections_end(place, length, sec
             documents.append((documents.pop() if section.continues else "") + section.text)
     assert documents == list(filter(None, ["first", host[:place], host[place:], "last"]))
     assert tally.in_validation_chars == length
+
+
+def test_test_text_is_not_held_out_for_validation():
+    documents = make_documents(400)
+    Path("book.txt").write_text("\n".join(documents))
+    corpus = opened("book.txt", held_out=write_jsonl("unseen.jsonl", documents[200:]))
+    test_text = "\n".join(documents[200:])
+    assert validation_texts(corpus)
+    assert not any(text.strip() in test_text for text in validation_texts(corpus))
+
+
+def test_a_copy_in_other_capitals_is_kept_out():
+    documents = make_documents(60, sentences=20)
+    held = [document for document in documents if len(document) > 200][:5]
+    corpus = opened(write_jsonl("a.jsonl", documents), val_data=write_jsonl("b.jsonl", map(str.upper, held)))
+    assert not any(document[:150] in text for document in held for text in training_texts(corpus))
