@@ -179,19 +179,25 @@ def train(config: Location | None = None, *, dry_run: bool = False, **settings: 
 
     `texts` and `val_texts` take strings or records that are in memory, in place of `data` and `val_data`.
     """
-    from llama_small.data.texts_in_memory import with_texts_saved
     from llama_small.run import start
 
-    checked = settings_from(Path(config) if config else None, with_texts_saved(config, settings))
+    checked = settings_from(Path(config) if config else None, _as_flags(config, settings))
     return start.dry_run(checked) if dry_run else start.train(checked)
 
 
 def ablate(config: Location | None = None, **settings: Any) -> "Outcome":
     """Train a grid and judge it. It takes what `train` does, and a list of values makes an axis."""
     from llama_small.ablation import sweep
+
+    return sweep.ablate(config, **_as_flags(config, settings))
+
+
+def _as_flags(config: Location | None, settings: dict[str, Any]) -> dict[str, Any]:
+    """With paths in place of texts in memory, and of runs such as in `model=run`."""
     from llama_small.data.texts_in_memory import with_texts_saved
 
-    return sweep.ablate(config, **with_texts_saved(config, settings))
+    saved = with_texts_saved(config, settings)
+    return {name: fspath(value) if isinstance(value, PathLike) else value for name, value in saved.items()}
 
 
 def _own_code(variant: Any) -> OwnCode | None:

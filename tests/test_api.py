@@ -46,6 +46,7 @@ def test_records_in_memory_fine_tune_as_their_files_do(tuning):
     settings = without_data(tuning) | {"max_steps": 1}
     run = train(texts=records[:15], val_texts=records[15:], **settings)
     assert train(**files, **settings).folder == run.folder
+    assert train(**files | settings | {"model": run}, dry_run=True).summary["steps"] == 1
 
 
 @pytest.mark.parametrize(

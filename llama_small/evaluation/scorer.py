@@ -1,10 +1,12 @@
 """The surprisal of each token of many texts, each of which may follow a context."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llama_small.config.execution_settings import ExecutionSettings
-from llama_small.console import say
+from llama_small.console import Progress, say
 from llama_small.errors import UserError
 from llama_small.evaluation.prefix_trees import (
     Tree,
@@ -36,6 +38,8 @@ MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 1 << 15}
 TEXTS_SORTED_AT_ONCE = 2048
 MEMORY_ADVICE = "Use shorter texts, a smaller model, or another --device."
 LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+Encoded = tuple[list[int], list[int]]  # the ids before a text, and its own
 
 
 @dataclass(frozen=True)
@@ -74,29 +78,25 @@ class Scorer:
         with out_of_memory_named(MEMORY_ADVICE):
             self._model = model.to(device)
 
-    def score(self, continuations: Iterable[tuple[str, str]]) -> Iterator[Scored]:
+    def score(self, continuations: Sequence[tuple[str, str]]) -> Generator[Scored, None, None]:
         """Of each (context, text), in order. The context may be empty."""
-        remaining = iter(continuations)
         has_told = False
-        while chunk := list(islice(remaining, TEXTS_SORTED_AT_ONCE)):
-            encoded = self._encode(chunk)
-            windows = [windows_of(before, ids, self._context) for before, ids in encoded]
-            if not has_told and any(len(before) + len(ids) > self._context + 1 for before, ids in encoded):
-                say(
-                    f"Some texts are longer than the context of {self._context:,} tokens, which slides along."
-                )
-                has_told = True
-            guesses = self._guess([window for of_text in windows for window in of_text])
-            for (before, ids), of_text in zip(encoded, windows, strict=True):
-                surprisals = [one for window in of_text for one in guesses[window].surprisals]
-                yield Scored(before, ids, surprisals, all(guesses[window].is_greedy for window in of_text))
+        with closing(Progress("Text", len(continuations), "")) as progress:
+            for start in range(0, len(continuations), TEXTS_SORTED_AT_ONCE):
+                encoded = self._encode(continuations[start : start + TEXTS_SORTED_AT_ONCE])
+                if not has_told and any(
+                    len(before) + len(ids) > self._context + 1 for before, ids in encoded
+                ):
+                    say(f"The context of {self._context:,} tokens slides along texts that are longer.")
+                    has_told = True
+                yield from self._score_ids(encoded, progress)
 
     def spelled(self, scored: Scored) -> TextScore:
         stream = TextStream(self.tokenizer, scored.before, stops=())
         return TextScore(-sum(scored.surprisals, 0.0), list(map(stream.add, scored.ids)), scored.surprisals)
 
-    def _encode(self, continuations: list[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
-        """The ids before each text, and its own. A token that joins context and text is the text's."""
+    def _encode(self, continuations: Sequence[tuple[str, str]]) -> list[Encoded]:
+        """A token that joins context and text is the text's."""
         tokenizer = self.tokenizer
         contexts = list(dict.fromkeys(context for context, _ in continuations))
         context_ids = dict(zip(contexts, tokenizer.encode_batch(contexts), strict=True))
@@ -108,27 +108,36 @@ class Scorer:
             encoded.append(([*tokenizer.opening, *ids[:start]] or [tokenizer.bos_id], ids[start:]))
         return encoded
 
+    def _score_ids(self, encoded: list[Encoded], progress: Progress) -> Iterator[Scored]:
+        windows = [windows_of(before, ids, self._context) for before, ids in encoded]
+        texts_ending_in = Counter(of_text[-1] for of_text in windows if of_text)
+        trees = prefix_trees(chain.from_iterable(windows), may_share=self._is_plain)
+        batch_tokens = MICRO_BATCH_TOKENS[self._hardware.device.type] * 2 // self._hardware.dtype.itemsize
+        guesses: dict[Window, _Guesses] = {}
+        for batch in batches_of(trees, batch_tokens, may_pad=self._is_plain):
+            new = self._guess(batch)
+            guesses |= new
+            progress.advance(sum(texts_ending_in[window] for window in new))
+        for (before, ids), of_text in zip(encoded, windows, strict=True):
+            surprisals = [one for window in of_text for one in guesses[window].surprisals]
+            yield Scored(before, ids, surprisals, all(guesses[window].is_greedy for window in of_text))
+
     @out_of_memory_named(MEMORY_ADVICE)
     @torch.inference_mode()
-    def _guess(self, windows: list[Window]) -> dict[Window, _Guesses]:
-        hardware = self._hardware
-        batch_tokens = MICRO_BATCH_TOKENS[hardware.device.type] * 2 // hardware.dtype.itemsize
-        guesses = {}
-        for trees in batches_of(prefix_trees(windows, self._is_plain), batch_tokens, self._is_plain):
-            predictors: list[int] = []
-            targets: list[int] = []
-            for number, tree in enumerate(trees):
-                offset = number * len(trees[0])
-                for window, indices in tree.predictors.items():
-                    predictors += [offset + index for index in indices]
-                    targets += window.targets
-            surprisals, are_first = self._head(self._hidden(trees), *self._tensor([predictors, targets]))
-            start = 0
-            for window in (window for tree in trees for window in tree.predictors):
-                end = start + len(window.targets)
-                guesses[window] = _Guesses(surprisals[start:end], all(are_first[start:end]))
-                start = end
-        return guesses
+    def _guess(self, trees: list[Tree]) -> dict[Window, _Guesses]:
+        predictors: list[int] = []
+        targets: list[int] = []
+        places = {}
+        for number, tree in enumerate(trees):
+            offset = number * len(trees[0])
+            for window, indices in tree.predictors.items():
+                places[window] = slice(len(targets), len(targets) + len(indices))
+                predictors += [offset + index for index in indices]
+                targets += window.targets
+        surprisals, are_first = self._head(self._hidden(trees), *self._tensor([predictors, targets]))
+        return {
+            window: _Guesses(surprisals[place], all(are_first[place])) for window, place in places.items()
+        }
 
     def _hidden(self, trees: list[Tree]) -> Tensor:
         """The head's input for every token of the trees, which are padded to the first one's size."""

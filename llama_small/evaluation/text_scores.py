@@ -109,7 +109,13 @@ def _token_blocks(source: Source, tokenizer: Tokenizer, text_bytes: list[int]) -
     settings = source.settings
     with closing(Progress("Scoring", source.size, unit="B")) as progress:
         reads: list[int] = []
-        reader = Reader(source.files, settings, settings.max_documents, on_read=reads.append)
+        reader = Reader(
+            source.files,
+            settings,
+            settings.max_documents,
+            on_read=reads.append,
+            fault_in=tokenizer.fault_finder(),
+        )
         for chunk in chunks([spans(reader.in_bulk(), tokenizer)], reader.tally, settings.chunk_size):
             text_bytes.append(sum(len(span.text.encode()) for span in chunk.spans))
             ids = encode(chunk.spans, tokenizer)

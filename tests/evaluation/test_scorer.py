@@ -79,7 +79,7 @@ def test_the_context_slides_along_a_long_text_by_halves(pretrained, theirs, caps
         expected += surprisals(ids[end - CONTEXT - 1 : end])[start - end :]
     assert len(ids) > 3 * CONTEXT
     assert load(pretrained).score(text)[0].surprisals == pytest.approx(expected, abs=1e-4)
-    assert "longer than the context of 64" in capsys.readouterr().err
+    assert "context of 64 tokens slides" in capsys.readouterr().err
 
 
 def test_a_variant_sees_each_text_alone(pretrained, theirs, tmp_path):

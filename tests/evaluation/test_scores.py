@@ -88,3 +88,10 @@ def test_an_export_holds_the_weights_and_replaces_no_file(command, pretrained, k
         <= tolerance * abs(weight).max()
     )
     assert "exists" in command("export", pretrained, "--gguf", "a.gguf")[2]
+
+
+def test_text_that_the_tokenizer_cannot_encode_is_named_or_skipped(command, small):
+    folder = run(small, tokenizer="chars", vocab_size=None, max_steps=1).folder
+    arguments = ["evaluate", folder, "--json", "--data", write_jsonl("a.jsonl", ["The a", "The 猫"])]
+    assert "a.jsonl: the tokenizer can't encode '猫'" in command(*arguments)[2]
+    assert json.loads(command(*arguments, "--skip-bad-records")[1])["tokens"] == len("The a") + 1

@@ -6,7 +6,6 @@ from itertools import islice
 from statistics import NormalDist, fmean
 from typing import Any, NamedTuple
 
-from llama_small.console import Progress
 from llama_small.evaluation.scorer import Scored, Scorer
 from llama_small.evaluation.tasks.question_shapes import Question
 from llama_small.evaluation.tasks.questions import Questions
@@ -24,13 +23,12 @@ class _Outcome(NamedTuple):
 def score_questions(scorer: Scorer, questions: Questions) -> dict[str, Any]:
     """The scores of all the questions together, with those of each file under "files"."""
     asked = [question for of_file in questions.by_file.values() for question in of_file]
-    scored = scorer.score((question.context, choice) for question in asked for choice in question.choices)
+    continuations = [(question.context, choice) for question in asked for choice in question.choices]
     outcomes = []
-    with closing(Progress("Question", len(asked), "")) as progress:
+    with closing(scorer.score(continuations)) as scored:
         for question in asked:
             choices = list(islice(scored, len(question.choices)))
             outcomes.append(_outcome(question, choices, scorer.tokenizer.vocab_size))
-            progress.advance(1)
     remaining = iter(outcomes)
     files = {
         name: _scores(questions.task, list(islice(remaining, len(of_file))))
