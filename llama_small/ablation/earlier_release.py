@@ -1,8 +1,12 @@
 """A study that another release completed. Its cells can't be made again, so they are known by their flags."""
 
+import itertools
+
 from llama_small.ablation.axes import Asked
 from llama_small.ablation.grid import PINNED, Grid
 from llama_small.ablation.study import Study
+from llama_small.comparison.labels import Point
+from llama_small.comparison.measures import Question
 from llama_small.comparison.trials import Trial
 from llama_small.config.settings import LENGTH_SETTINGS, Settings
 from llama_small.run.upgrade import has_same_data, has_same_flags, is_from_another_release
@@ -11,33 +15,47 @@ from llama_small.run.upgrade import has_same_data, has_same_flags, is_from_anoth
 FILLED_IN = (*PINNED, "weight_decay")
 
 
-def earlier_trials(study: Study, asked: list[Asked], grid: Grid) -> list[Trial]:
-    """The study's runs that answer the whole grid. None do if it needs even one new cell."""
-    trials = [trial for trial in study.trials() if trial.is_settled and is_from_another_release(trial.config)]
-    skipped = [point for point, _ in study.saved.get("skipped", [])]
-    today = {str(point): cell.experiment for cell in grid.settings for point in cell.points}
-    found: dict[str, Trial] = {}
-    for point, settings in asked:
+def earlier_cells(study: Study, asked: list[Asked], grid: Grid, question: Question) -> list[str]:
+    """The study's cells that answer the whole grid. None do if it needs even one new cell."""
+    saved = study.saved
+    trials = [t for t in study.trials(saved) if t.is_settled and is_from_another_release(t.config)]
+    if question.best_of or question.resolve:
+        # Which cells these need depends on the results, so only the very same question will do.
+        is_same = saved.get("question") == vars(question) and saved["axes"] == grid.axes
+        is_complete = is_same and len(trials) == len(saved["cells"])
+        return _cells_of_rounds(trials, asked, grid) if is_complete else []
+    skipped = [point for point, _ in saved.get("skipped", [])]
+    found: list[Trial] = []
+    for (point, settings), seed in itertools.product(asked, grid.seeds):
         if point in skipped:
             continue
-        for seed in grid.seeds:
-            of_seed = [trial for trial in trials if trial.seed == seed]
-            matches = [trial for trial in of_seed if _has_flags(trial, settings)]
-            # A setting that came to the same experiment as another has that one's flags.
-            matches = matches or [
-                trial for trial in found.values() if trial in of_seed and point in trial.points
-            ]
-            if len(matches) != 1 or str(point) not in today:
-                return []
-            trial = matches[0]
-            experiment = today[str(point)]
-            names = ["base", *experiment.request.own_code]
-            if any(trial.config["fingerprints"].get(n) != experiment.fingerprints.get(n) for n in names):
-                return []
-            if not has_same_data(trial.folder, trial.config, experiment):
-                return []
-            found[trial.folder.name] = trial
-    return list(found.values())
+        matches = [trial for trial in trials if trial.seed == seed and _has_flags(trial, settings)]
+        # A setting that came to the same experiment as another has that one's flags.
+        matches = matches or [trial for trial in found if trial.seed == seed and point in trial.points]
+        if len(matches) != 1 or not _has_inputs(matches[0], point, grid):
+            return []
+        found += matches
+    return [trial.folder.name for trial in found]
+
+
+def _cells_of_rounds(trials: list[Trial], asked: list[Asked], grid: Grid) -> list[str]:
+    settings = {str(point): settings for point, settings in asked}
+    has_seeds = len({trial.seed for trial in trials if not trial.chooses}) >= len(grid.seeds)
+    for trial in trials:
+        point = trial.points[0]
+        if not (has_seeds and _has_flags(trial, settings[str(point)]) and _has_inputs(trial, point, grid)):
+            return []
+    return [trial.folder.name for trial in trials]
+
+
+def _has_inputs(trial: Trial, point: Point, grid: Grid) -> bool:
+    experiment = next((cell.experiment for cell in grid.settings if point in cell.points), None)
+    if not experiment:
+        return False
+    recorded = trial.config["fingerprints"]
+    names = ["base", *experiment.request.own_code]
+    has_same_code = all(recorded.get(name) == experiment.fingerprints.get(name) for name in names)
+    return has_same_code and has_same_data(trial.folder, trial.config, experiment)
 
 
 def _has_flags(trial: Trial, settings: Settings) -> bool:

@@ -1,5 +1,6 @@
 """From the settings that a grid asks for to the cells that are worth training."""
 
+import math
 import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -12,9 +13,10 @@ from llama_small.config.identity import Config
 from llama_small.config.own_code import OWN_CODE_SETTINGS, OwnCode
 from llama_small.config.plan import Size
 from llama_small.config.settings import LENGTH_SETTINGS, Settings
-from llama_small.data.dataset import Dataset
+from llama_small.data.dataset import Dataset, validation_tokens
 from llama_small.errors import UserError
 from llama_small.parallel.choice import check_layout
+from llama_small.training.cadence import Cadence
 from llama_small.training.experiment import Experiment
 from llama_small.training.planning import WarmupError, default_epochs, make_plan
 from llama_small.training.rehearsal import rehearse
@@ -24,6 +26,7 @@ from llama_small.training.sampled_softmax import flops_per_token
 # A recipe may derive these from a run's length, and a grid fixes them, so that length is all that differs.
 # Regularization is left to each cell: a long one would overfit with that of a short one.
 PINNED = ("batch_size", "lr")
+FEWEST_VALIDATIONS = 4
 
 
 class Reference(NamedTuple):
@@ -45,6 +48,7 @@ class Earlier(NamedTuple):
 class Cell:
     experiment: Experiment
     points: list[Point]  # several, if they come to the same experiment
+    chooses: bool = False  # a value for --best-of
 
     @property
     def seed(self) -> int:
@@ -72,6 +76,11 @@ class Grid:
     def cells(self) -> list[Cell]:
         return [setting.with_seed(seed) for seed in self.seeds for setting in self.settings]
 
+    def seed_at(self, index: int) -> int:
+        """After those that were asked for, the seeds count on."""
+        beyond = index - len(self.seeds)
+        return self.seeds[index] if beyond < 0 else max(self.seeds) + 1 + beyond
+
     def variant_of(self, config: Config) -> OwnCode | None:
         """As the grid read it, whatever has been written to its file since."""
         variants = [cell.experiment.request.own_code.get("variant") for cell in self.settings]
@@ -93,7 +102,7 @@ def make_grid(asked: list[Asked], seeds: list[int], processes: int, earlier: Ear
         for point, loose in unpinned:
             experiment = inputs.experiment(_pinned(loose, reference, seeds[0], "weights" in axes))
             try:
-                cell = cells.setdefault(experiment.identity, Cell(experiment, []))
+                cell = cells.setdefault(experiment.identity, Cell(_with_a_curve(experiment), []))
             except WarmupError as error:
                 skipped.append((point, error.reason))
                 continue
@@ -180,3 +189,14 @@ def _pinned(experiment: Experiment, reference: Reference, seed: int, mixtures_di
         plan = make_plan(typical, experiment.architecture, Size(reference.corpus_tokens))
         values |= {name: getattr(plan, name) for name in PINNED}
     return Settings.of(**values)
+
+
+def _with_a_curve(experiment: Experiment) -> Experiment:
+    """By itself, a short run would validate only at its end."""
+    settings = experiment.settings
+    data = experiment.data
+    cadence = Cadence.of(experiment.plan, settings, data.size.tokens, validation_tokens(data))
+    if settings.run.eval_every or cadence.validation_count() >= FEWEST_VALIDATIONS:
+        return experiment
+    interval = math.ceil(experiment.plan.steps / FEWEST_VALIDATIONS)
+    return experiment.with_settings(Settings.of(**settings.flat() | {"eval_every": interval}))

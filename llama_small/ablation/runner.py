@@ -12,7 +12,6 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import filelock
-import psutil
 import torch
 
 from llama_small.ablation.grid import Cell
@@ -24,7 +23,7 @@ from llama_small.config.grid_settings import GridSettings
 from llama_small.console import Progress, say
 from llama_small.errors import UserError
 from llama_small.execution.hardware import choose_device, prepare_hardware
-from llama_small.execution.memory import USABLE_SHARE, choose_micro_batch, memory_needed
+from llama_small.execution.memory import USABLE_SHARE, choose_micro_batch, free_memory, memory_needed
 from llama_small.file_names import METRICS_FILE
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import World
@@ -60,13 +59,13 @@ def share_machine(settings: GridSettings, cells: list[Cell]) -> Machine:
     if device.type == "cpu":
         most = cores
         if processes == 1:
-            most = min(cores, _how_many_fit(cells, device, psutil.virtual_memory().available))
+            most = min(cores, _how_many_fit(cells, device, free_memory(device)))
     elif device.type == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
         most = len(gpus)
         if processes == 1 and all(cell.flop < SMALL_STEP_FLOP * cell.experiment.plan.steps for cell in cells):
-            fitting = _how_many_fit(cells, device, torch.cuda.get_device_properties(device).total_memory / 2)
+            fitting = _how_many_fit(cells, device, free_memory(device) / 2)
             most *= max(1, min(SMALL_CELLS_PER_GPU, fitting, cores // len(gpus)))
     return Machine(min(len(cells), settings.jobs or max(1, most // processes)), processes, gpus)
 

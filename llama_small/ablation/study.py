@@ -13,7 +13,9 @@ import filelock
 
 from llama_small import storage
 from llama_small.ablation.grid import Cell, Earlier, Grid, Reference
+from llama_small.comparison.findings import Findings, analyse
 from llama_small.comparison.labels import folder_name
+from llama_small.comparison.measures import Question
 from llama_small.comparison.trials import Trial, read_trial
 from llama_small.config.identity import source_of
 from llama_small.console import say
@@ -53,35 +55,39 @@ class Study:
         experiment = grid.settings[0].experiment
         if self.saved.get("validation") in (None, experiment.fingerprints["validation"]):
             return
-        if source_of(experiment.config) in {source_of(t.config) for t in self.trials() if t.config}:
+        if source_of(experiment.config) in {source_of(t.config) for t in self.trials(self.saved) if t.config}:
             raise UserError(
                 f"{self.path} holds a study that was validated on other text. Pass another --out."
             )
 
-    def adopt(self, grid: Grid) -> dict[str, Cell]:
-        """Make this the study's grid. Returns the cells by their folders' names."""
+    def record(self, grid: Grid, cells: list[Cell], question: Question) -> dict[str, Any]:
+        """As study.json has it."""
+        references = dict.fromkeys([grid.reference, *self.earlier.references])
+        return {
+            "validation": grid.settings[0].experiment.fingerprints["validation"],
+            "references": [reference._asdict() for reference in references],
+            "axes": grid.axes,
+            "question": dataclasses.asdict(question),
+            "skipped": grid.skipped,
+            "cells": {
+                name: {"points": cell.points, "seed": cell.seed, "chooses": cell.chooses}
+                for name, cell in self.named(cells).items()
+            },
+        }
+
+    def adopt(self, record: dict[str, Any]) -> None:
+        """Make this the study's grid."""
         with self.locked():
-            self.check(grid)
-            references = dict.fromkeys([grid.reference, *self.earlier.references])
-            names = self.names(grid)
-            saved = {
-                "validation": grid.settings[0].experiment.fingerprints["validation"],
-                "references": [reference._asdict() for reference in references],
-                "axes": grid.axes,
-                "skipped": grid.skipped,
-                "cells": {n: {"points": c.points, "seed": c.experiment.plan.seed} for n, c in names.items()},
-            }
-            storage.write_json(self.path / STUDY_FILE, saved)
-            for name in names:
+            storage.write_json(self.path / STUDY_FILE, record)
+            for name in record["cells"]:
                 self.folder(name).mkdir(parents=True, exist_ok=True)
             (self.path / LOGS).mkdir(exist_ok=True)
-        return names
 
-    def names(self, grid: Grid) -> dict[str, Cell]:
-        """A cell keeps the folder that it had when the grid had other axes."""
+    def named(self, cells: list[Cell]) -> dict[str, Cell]:
+        """By their folders' names. A cell keeps the folder that it had when the grid had other axes."""
         earlier = self._folder_names()
         named = {}
-        for cell in grid.cells:
+        for cell in cells:
             identity = cell.experiment.identity
             named[earlier.get(identity) or folder_name(cell.points[0], cell.seed, identity)] = cell
         return named
@@ -106,20 +112,28 @@ class Study:
             claim.release()
             return None
 
-    def trials(self) -> list[Trial]:
+    def task_scores(self, name: str, key: str) -> Path:
+        return self.path / LOGS / f"{name}.{key[:8]}.json"
+
+    def trials(self, record: dict[str, Any]) -> list[Trial]:
+        task = record.get("question", {}).get("task")
         trials = []
-        for name, cell in self.saved.get("cells", {}).items():
-            trial = dataclasses.replace(
-                read_trial(self.folder(name)), points=cell["points"], seed=cell["seed"]
-            )
+        for name, cell in record.get("cells", {}).items():
+            trial = dataclasses.replace(read_trial(self.folder(name)), **cell)
             if trial.status in ("unfinished", "not started") and self.failure(name).exists():
                 trial.status = "failed"
                 trial.message = self.failure(name).read_text("utf-8")
+            if task and self.task_scores(name, task["key"]).exists():
+                trial.task_scores = storage.read_json(self.task_scores(name, task["key"]))
             trials.append(trial)
         return trials
 
+    def findings(self, record: dict[str, Any]) -> Findings:
+        return analyse(self.trials(record), record["skipped"], Question(**record.get("question", {})))
+
     def keep_best(self, winner: Trial | None) -> None:
-        best, source = self.path / BEST, winner.folder / BEST if winner else None
+        best = self.path / BEST
+        source = winner.folder / BEST if winner else None
         if source and (not source.exists() or _has_same_weights(best, source)):
             return
         if best.exists():

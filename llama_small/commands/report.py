@@ -16,10 +16,13 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--out", type=Path, default=None, metavar="PATH", help="default: the study, or runs/report"
     )
+    parser.add_argument(
+        "--rank-by", default=None, metavar="NAME", help="one validation source, or loss for all of them"
+    )
     parser.add_json()
     flags = parser.given(arguments)
     with importing():
         from llama_small.ablation.sweep import report
 
-    outcome = report(flags["runs"], flags["out"])
+    outcome = report(flags["runs"], flags["out"], flags["rank_by"])
     print(json.dumps(outcome.results) if flags["json"] else outcome)

@@ -65,7 +65,7 @@ def _disagree(trials: list[Trial], origins: list[str]) -> bool:
     results: dict[str, dict[str, float | None]] = defaultdict(dict)
     for trial, origin in zip(trials, origins, strict=True):
         if trial.status == "finished":
-            results[identity_hash(trial.config)][origin] = trial.best("val_loss")
+            results[identity_hash(trial.config)][origin] = trial.at_best("val_loss")
     return any(len(set(scores.values())) == len(set(origins)) > 1 for scores in results.values())
 
 

@@ -1,23 +1,25 @@
 """Which differences between settings are more than seed noise.
 
-Scores are fitted as setting + seed + noise. All intervals hold together, in 95% of studies.
+Each is a paired t interval, with Bonferroni's allowance for the number of claims. All of them hold together in
+95% of studies, however many seeds are added. `experiments/benchmarks/verdicts.py` measures that.
 """
 
-import math
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
-ERROR_RATE = 0.05
-# Of that, what goes to effects averaged over several settings, where there are any. Pairs have the rest.
-AVERAGED_SHARE = 0.2
-# A setting leaves the pool if its variance is this many times the typical one, and also far beyond chance.
-NOISY_RATIO, NOISY_CHANCE = 9, 0.002
-# A few seeds seldom prove that. So from this ratio on, a setting's own variance widens its intervals.
-DOUBTFUL_RATIO = 4
+# The chance of a false claim that a report on n seeds may take is this over n - 2. Reports that share most of
+# their seeds mostly err together, so all of them stay under 5%.
+ERROR_RATE = 0.016
+ERROR_RATE_OF_TWO_SEEDS = 0.003
+# A setting with this many times the median variance says nothing about the noise of the others.
+MOST_POOLED_RATIO = 20
+POWER = 0.8
 MOST_SEEDS_WORTH_NAMING = 100
+ROUNDING = 1e-6
+
+Pairs = list[tuple[int, int]]
 
 
 class Interval(NamedTuple):
@@ -29,96 +31,126 @@ class Interval(NamedTuple):
         return self.margin is not None and abs(self.estimate) > self.margin
 
 
+class Noise:
+    """Of scores (..., settings, seeds) with none missing. Variances are those of one seed's difference."""
+
+    def __init__(self, scores: np.ndarray, resolution: float = ROUNDING) -> None:
+        """Scores that are closer than `resolution` may be equal by chance."""
+        self._scores = scores
+        *_, settings, self._seeds = scores.shape
+        residuals = scores - scores.mean(-1, keepdims=True)
+        residuals -= residuals.mean(-2, keepdims=True)  # What a seed does to all settings is no noise.
+        covariance = residuals @ residuals.swapaxes(-1, -2) / (self._seeds - 1)
+        variances = covariance.diagonal(0, -1, -2)
+        of_pairs = np.maximum(variances[..., None] + variances[..., None, :] - 2 * covariance, resolution**2)
+
+        # A setting's own noise is that of its difference from a typical other. The first is from itself.
+        self.own = 1 / np.median(1 / np.sort(of_pairs)[..., 1:], -1)
+        is_pooled = self.own <= MOST_POOLED_RATIO * np.median(self.own, -1, keepdims=True)
+        self.pooled = self.own.mean(-1, where=is_pooled)
+
+        # The pool is worth fewer settings if a few carry most of the noise (Box), or if the seeds move them
+        # in groups (Huynh and Feldt).
+        by_size = self.own.sum(-1) ** 2 / (self.own**2).sum(-1) - 1
+        rank = variances.sum(-1) ** 2 / np.maximum((covariance**2).sum((-1, -2)), 1e-300)
+        by_groups = (self._seeds * rank - 2) / np.maximum(self._seeds - 1 - rank, 1e-9)
+        worth = np.clip(np.minimum(by_size, by_groups), min(2, (settings - 1) / 2), settings - 1)
+        self._pooled_freedom = np.maximum(worth, 1) * (self._seeds - 1)
+
+    def margin(self, pairs: Pairs, claims: int, seeds: int | np.ndarray | None = None) -> np.ndarray:
+        """Of the mean of first minus second. Given `seeds`, a difference that so many would likely show."""
+        variance, freedom = self._variance(pairs)
+        if seeds is None:
+            return np.asarray(_multiple(self._seeds, freedom, claims) * np.sqrt(variance / self._seeds))
+        freedom = freedom * (seeds - 1) / (self._seeds - 1)
+        multiple = _multiple(seeds, freedom, claims)
+        # The margin is itself an estimate, and its scatter adds to that of the difference.
+        scatter = np.sqrt(1 + multiple**2 / (2 * freedom))
+        return np.asarray((multiple + special.ndtri(POWER) * scatter) * np.sqrt(variance / seeds))
+
+    def _variance(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
+        """And its degrees of freedom. No pair counts as quieter than the pool: a few seeds can't show that."""
+        first, second = np.transpose(pairs)
+        own = np.maximum(self.own[..., first], self.own[..., second])
+        variance = np.maximum(own, self.pooled[..., None]).mean(-1)
+        # What averaging leaves of independent noise. Pairs may share a setting.
+        weights = np.bincount([*first, *second], [1] * len(pairs) + [-1] * len(pairs)) / len(pairs)
+        share = max((weights**2).sum() / 2, ROUNDING)
+        if len(pairs) > 1:  # A seed may move all of the pairs alike.
+            averages = (self._scores[..., first, :] - self._scores[..., second, :]).mean(-2)
+            variance = np.maximum(variance, averages.var(-1, ddof=1) / share)
+        # Welch and Satterthwaite's: what exceeds the pool is known from these seeds alone.
+        own_freedom = self._seeds - 1
+        doubt = self.pooled**2 / self._pooled_freedom + (variance - self.pooled) ** 2 / own_freedom
+        return share * variance, np.clip(variance**2 / doubt, own_freedom, self._pooled_freedom)
+
+
+def _multiple(seeds: int | np.ndarray, freedom: np.ndarray, claims: int) -> np.ndarray:
+    """Standard errors in a margin."""
+    # Two seeds can't show which setting is noisy, so any of them may be, with nothing to learn from the rest.
+    of_two_seeds = -special.stdtrit(1, ERROR_RATE_OF_TWO_SEEDS / 2)
+    error_rate = ERROR_RATE / np.maximum(seeds - 2, 1) / claims
+    return np.where(seeds == 2, of_two_seeds, -special.stdtrit(freedom, error_rate / 2))
+
+
 class Comparison:
-    def __init__(self, scores: np.ndarray, averaged_effects: int = 0) -> None:
-        """`scores` is (settings, seeds), with NaN for a missing run."""
-        self.is_noisy, self._averaged_effects = _far_noisier(scores), averaged_effects
-        pooled, counts = ~self.is_noisy, (~np.isnan(scores)).sum(1)
-        means, covariance, seed_effects, self.freedom, self.deviation = _fit(scores[pooled])
-        self.means, self._covariance = np.empty(len(scores)), np.zeros((len(scores), len(scores)))
-        self.means[pooled], self._covariance[np.ix_(pooled, pooled)] = means, covariance
-        self._own_variances, self._own_freedom = np.zeros(len(scores)), np.maximum(1, counts - 1)
-        for row in np.flatnonzero(counts > 1) if len(scores) > 2 else ():
-            paired = scores[row] - seed_effects
-            own, shared, freedom = np.nanvar(paired, ddof=1), self.deviation**2, counts[row] - 1
-            of_the_others = (shared * self.freedom - own * freedom) / max(1, self.freedom - freedom)
-            if self.is_noisy[row]:
-                self.means[row], self._own_variances[row] = np.nanmean(paired), own / counts[row]
-            elif own > max(shared, DOUBTFUL_RATIO * of_the_others):
-                self._own_variances[row] = (own - shared) / counts[row]
+    """Settings may have different numbers of seeds. Two are compared on the first seeds that both have."""
 
-    def difference(self, pairs: list[tuple[int, int]]) -> Interval:
-        """The mean of first minus second. One pair gets Tukey's interval, and an average Bonferroni's."""
-        estimate, error, freedom = self._contrast(pairs)
-        return Interval(estimate, self._multiple(pairs, freedom) * error if freedom else None)
+    def __init__(
+        self, scores: list[list[float]], averaged_effects: int = 0, resolution: float = ROUNDING
+    ) -> None:
+        self._counts = np.array([len(row) for row in scores])
+        self._scores = np.array([row + [np.nan] * (self._counts.max() - len(row)) for row in scores])
+        self._claims = len(scores) * (len(scores) - 1) // 2 + averaged_effects
+        self._noises = {
+            seeds: Noise(self._scores[self._counts >= seeds, :seeds], resolution)
+            for seeds in sorted(set(self._counts.tolist()))
+            if seeds > 1 and (self._counts >= seeds).sum() > 1
+        }
 
-    def seeds_to_resolve(self, pairs: list[tuple[int, int]], seeds: int) -> int | None:
-        """With how many the margin would shrink to the difference seen so far."""
-        estimate, error, freedom = self._contrast(pairs)
-        if not freedom:
+    @property
+    def means(self) -> np.ndarray:
+        """With an estimate in place of each seed that only other settings have."""
+        filled = self._scores.copy()
+        for seed in range(1, filled.shape[1]):
+            so_far = filled[:, :seed].mean(1)
+            is_missing = self._counts <= seed
+            seed_effect = (filled[:, seed] - so_far)[~is_missing].mean()
+            filled[is_missing, seed] = so_far[is_missing] + seed_effect
+        return np.asarray(filled.mean(1))
+
+    @property
+    def deviation(self) -> float | None:
+        """Of one run of a typical setting."""
+        return next((float(np.sqrt(noise.pooled / 2)) for noise in self._noises.values()), None)
+
+    def own_deviation(self, setting: int) -> float | None:
+        seeds = min(self._noises, default=np.inf)
+        if self._counts[setting] < seeds:
             return None
-        counts = np.arange(seeds + 1, MOST_SEEDS_WORTH_NAMING + 1)
-        tail = special.stdtr(freedom, -self._multiple(pairs, freedom))
-        # More seeds also pin the noise down. Student's t with the same tail stands in for the slow range.
-        multiples = -special.stdtrit(freedom * (counts - 1) / max(1, seeds - 1), tail)
-        return next(iter(counts[multiples * error * np.sqrt(seeds / counts) <= abs(estimate)].tolist()), None)
+        noise = self._noises[int(seeds)]
+        own = noise.own[(self._counts[:setting] >= seeds).sum()]
+        return float(np.sqrt(max(own, noise.pooled) - noise.pooled / 2))
 
-    def _contrast(self, pairs: list[tuple[int, int]]) -> tuple[float, float, int]:
-        """Its estimate, its standard error, and the degrees of freedom of that."""
-        weights = np.zeros(len(self.means))
-        for first, second in pairs:
-            weights[[first, second]] += [1 / len(pairs), -1 / len(pairs)]
-        pooled, own = float(weights @ self._covariance @ weights), weights**2 * self._own_variances
-        variance, freedom = max(0.0, pooled + own.sum()), self.freedom
-        if freedom and own.any():  # Welch and Satterthwaite's.
-            uncertainty = pooled**2 / freedom + (own**2 / self._own_freedom).sum()
-            freedom = max(1, min(freedom, int(variance**2 / uncertainty)))
-        return float(weights @ self.means), math.sqrt(variance), freedom
+    def shared_seeds(self, pairs: Pairs) -> int:
+        return int(self._counts[np.ravel(pairs)].min())
 
-    def _multiple(self, pairs: list[tuple[int, int]], freedom: int) -> float:
-        averaged_rate = ERROR_RATE * AVERAGED_SHARE * bool(self._averaged_effects)
-        if len(pairs) == 1:
-            return _tukey(ERROR_RATE - averaged_rate, len(self.means), freedom)
-        return _student(averaged_rate / self._averaged_effects, freedom)
+    def difference(self, pairs: Pairs) -> Interval:
+        """The mean of first minus second."""
+        seeds = self.shared_seeds(pairs)
+        first, second = np.transpose(pairs)
+        estimate = float((self._scores[first, :seeds] - self._scores[second, :seeds]).mean())
+        return Interval(estimate, float(self._margin(pairs)) if seeds > 1 else None)
 
+    def seeds_to_resolve(self, pairs: Pairs) -> int | None:
+        """With how many a difference of the size seen so far would be found in 80% of studies."""
+        estimate, margin = self.difference(pairs)
+        if margin is None:
+            return None
+        counts = np.arange(self.shared_seeds(pairs) + 1, MOST_SEEDS_WORTH_NAMING + 1)
+        return next(iter(counts[self._margin(pairs, counts) <= abs(estimate)].tolist()), None)
 
-def _fit(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, float]:
-    """Least squares: the settings' means, their covariance, the seeds' effects, the freedom and the noise."""
-    rows, columns = np.nonzero(~np.isnan(scores))
-    settings, used = np.eye(len(scores))[rows], np.unique(columns)
-    # Seed effects sum to zero, so that a setting's coefficient is its mean.
-    coding = np.zeros((scores.shape[1], len(used) - 1))
-    coding[used] = np.vstack([np.eye(len(used) - 1), -np.ones(len(used) - 1)])
-    design = np.hstack([settings, coding[columns]])
-    if len(rows) <= design.shape[1] or np.linalg.matrix_rank(design) < design.shape[1]:
-        design, coding = settings, coding[:, :0]  # The settings share too few seeds to pair them.
-    inverse = np.linalg.inv(design.T @ design)
-    fitted, freedom, count = inverse @ design.T @ scores[rows, columns], len(rows) - len(inverse), len(scores)
-    variance = ((scores[rows, columns] - design @ fitted) ** 2).sum() / freedom if freedom else 0.0
-    variance = max(variance, 1e-18)  # Rounding is no difference.
-    means, seed_effects = fitted[:count], coding @ fitted[count:]
-    return means, variance * inverse[:count, :count], seed_effects, freedom, math.sqrt(variance)
-
-
-def _far_noisier(scores: np.ndarray) -> np.ndarray:
-    is_noisy, repeated = np.zeros(len(scores), bool), (~np.isnan(scores)).sum(1) > 1
-    if repeated.sum() < 3:
-        return is_noisy
-    residuals = np.ma.masked_invalid(scores[repeated])
-    if repeated.sum() > 3:  # Medians, so that the noisy settings have no say in the seeds' effects.
-        residuals = residuals - np.ma.median(residuals - residuals.mean(1, keepdims=True), axis=0)
-    variances, freedom = residuals.var(1, ddof=1).filled(0), residuals.count(1) - 1
-    typical = np.sort(variances)[(len(variances) - 1) // 2]
-    ratios = np.maximum(NOISY_RATIO, stats.f.isf(NOISY_CHANCE, freedom, freedom.sum() / 4))
-    is_noisy[repeated] = (variances > ratios * typical) & (typical > 0)
-    return is_noisy
-
-
-@cache
-def _tukey(rate: float, settings: int, freedom: int) -> float:
-    return float(stats.studentized_range.isf(rate, settings, freedom)) / math.sqrt(2)
-
-
-@cache
-def _student(rate: float, freedom: int) -> float:
-    return float(stats.t.isf(rate / 2, freedom))
+    def _margin(self, pairs: Pairs, planned_seeds: np.ndarray | None = None) -> np.ndarray:
+        seeds = self.shared_seeds(pairs)
+        rows = np.cumsum(self._counts >= seeds) - 1
+        return self._noises[seeds].margin([(rows[a], rows[b]) for a, b in pairs], self._claims, planned_seeds)

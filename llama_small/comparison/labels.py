@@ -79,5 +79,12 @@ def folder_name(point: Point, seed: int, identity: str) -> str:
     return "_".join(filter(None, [safe, f"seed{seed}", identity]))
 
 
+def as_number(value: str) -> float | None:
+    try:
+        return float(value.removesuffix("%"))
+    except ValueError:
+        return None
+
+
 def plural(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

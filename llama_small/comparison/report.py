@@ -3,6 +3,7 @@
 import html
 import shlex
 import shutil
+import statistics
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
@@ -13,8 +14,9 @@ import jinja2
 
 from llama_small import storage
 from llama_small.comparison import plots, results
-from llama_small.comparison.findings import METRIC_NAMES, Findings
-from llama_small.comparison.labels import shareable
+from llama_small.comparison.findings import Findings
+from llama_small.comparison.intervals import Interval
+from llama_small.comparison.labels import label, plural, shareable
 from llama_small.comparison.verdict import Verdict, make_verdict
 from llama_small.config.own_code import is_own_code
 from llama_small.console import printable, short
@@ -48,7 +50,8 @@ class Outcome:
             records.append(
                 {"rank": rank, **row["setting"], "mean": row["mean"], "seeds": row["seeds"]}
                 | {"behind": behind["estimate"], "low": behind["low"], "high": behind["high"]}
-                | {"is_beaten": behind["is_real"]}
+                | {"is_beaten": behind["is_real"] and behind["estimate"] > 0}
+                | {f"mean/{source}": mean for source, mean in row["sources"].items()}
             )
         return records
 
@@ -85,20 +88,20 @@ def write_report(findings: Findings, out: Path) -> Outcome:
     if winner := findings.winner:
         if is_own_code(variant := winner.config["settings"]["variant"]):
             use = ["llama-small", "generate", str(winner.folder), "--variant", variant]
-            lines += ["The winner opens only with its variant:", f"    {shlex.join(use)}"]
-        lines += ["To train the winner for longer:", f"    {winner.longer_command}"]
+            lines += ["The leading model opens only with its variant:", f"    {shlex.join(use)}"]
+        lines += ["To train the leading run for longer:", f"    {winner.longer_command}"]
     return Outcome(out, printable("\n".join(lines)), results.as_json(findings, verdict, str), page)
 
 
 def _page(findings: Findings, verdict: Verdict, out: Path) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"short": short, "printable": printable, "colour": plots.colour}
+    environment.filters |= {"label": label, "plural": plural}
     template = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
     header, *rows = results.ranking_rows(findings)
     return template.render(
         title=out.resolve().name,
         findings=findings,
-        metric=METRIC_NAMES[findings.metric],
         verdict=verdict,
         shareable=shareable,
         header=header,
@@ -108,20 +111,21 @@ def _page(findings: Findings, verdict: Verdict, out: Path) -> str:
 
 
 def _bars(findings: Findings) -> list[dict[str, float] | None]:
-    """Each setting's gap to the first, with its interval, in percent of one scale."""
-    gaps = [(s.behind.estimate, s.behind.margin or 0) if s.behind else (0, 0) for s in findings.ranked]
-    # A far noisier setting's interval may run off the scale.
-    bounds = [
-        (gap, 0 if s.is_noisy else margin) for (gap, margin), s in zip(gaps, findings.ranked, strict=True)
-    ]
-    low = min((gap - margin for gap, margin in bounds), default=0)
-    span = max((gap + margin for gap, margin in bounds), default=0) - low or 1
+    """How far each setting is behind the first, with its interval, in percent of one scale."""
+    intervals = [setting.behind or Interval(0, None) for setting in findings.ranked]
+    margins = [margin for _, margin in intervals if margin]
+    widest = 2 * statistics.median_low(margins or [0])  # A noisy setting's interval may run off the scale.
+    low = min((behind - min(margin or 0, widest) for behind, margin in intervals), default=0)
+    high = max((behind + min(margin or 0, widest) for behind, margin in intervals), default=0)
 
     def place(value: float) -> float:
-        return round(min(100, max(0, 3 + 94 * (value - low) / span)), 2)
+        return round(min(100, max(0, 3 + 94 * (value - low) / (high - low or 1))), 2)
 
-    bars = [{"zero": place(0), "low": place(g - m), "gap": place(g), "high": place(g + m)} for g, m in gaps]
-    return [*bars, *[None] * len(findings.unranked)]
+    bars: list[dict[str, float] | None] = []
+    for behind, margin in intervals:
+        ends = {"low": place(behind - (margin or 0)), "high": place(behind + (margin or 0))}
+        bars.append({"zero": place(0), "behind": place(behind), **ends})
+    return bars + [None] * len(findings.unranked)
 
 
 def _write_hparams(findings: Findings, folder: Path) -> None:
@@ -133,7 +137,10 @@ def _write_hparams(findings: Findings, folder: Path) -> None:
     for axis in findings.axes:  # As numbers, they get scales and sliders.
         with suppress(ValueError):
             settings[axis] = [float(value) for value in settings[axis]]
-    names = ("best_val_loss", "final_val_loss", "best_val_bits_per_byte", "tokens", "seconds")
+    names = [name for name in rows[0] if name.startswith(("best_", "final_", "task_"))] + [
+        "tokens",
+        "seconds",
+    ]
     for index, row in enumerate(rows):
         point = {name: values[index] for name, values in settings.items()}
         domains = {n: sorted(set(values)) for n, values in settings.items() if isinstance(values[0], str)}

@@ -1,16 +1,28 @@
 """A run folder as a report sees it, finished or not."""
 
+import math
 import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
+
+from safetensors import SafetensorError, safe_open
 
 from llama_small import storage
 from llama_small.comparison.labels import Point, shareable
 from llama_small.config.saved import PATH_SETTINGS, arguments_of, read_run_config
-from llama_small.file_names import CONFIG_FILE, DIVERGENCE_FILE, METRICS_FILE, SUMMARY_FILE, is_run_folder
+from llama_small.file_names import (
+    BEST,
+    DIVERGENCE_FILE,
+    METRICS_FILE,
+    SUMMARY_FILE,
+    WEIGHTS_FILE,
+    is_run_folder,
+)
+from llama_small.model.llama import EMBEDDING, HEAD
 from llama_small.run.metrics import read_events
 
 Status = Literal["finished", "unfinished", "not started", "diverged", "failed"]
@@ -27,19 +39,48 @@ class Trial:
     message: str = ""
     points: list[Point] = field(default_factory=list)
     seed: int = 0
+    chooses: bool = False  # a value for --best-of
+    task_scores: dict[str, Any] = field(default_factory=dict)
 
-    def curve(self, metric: str) -> dict[int, float]:
-        """Scores by tokens, after the first weights."""
-        return {event["tokens"]: event[metric] for event in self.events if metric in event and event["step"]}
+    def having(self, name: str) -> list[dict[str, Any]]:
+        """The events with this value, after the first weights."""
+        return [event for event in self.events if name in event and event["step"]]
 
-    def best(self, metric: str) -> float | None:
-        return min(self.curve(metric).values(), default=None)
+    def at_best(self, name: str) -> float | None:
+        """Of the model in best/, which has the lowest loss on the whole validation text."""
+        return min(self.having("val_loss"), key=lambda event: event["val_loss"], default={}).get(name)
 
-    def final(self, metric: str) -> float | None:
-        return next(reversed(self.curve(metric).values()), None)
+    def final(self, name: str) -> float | None:
+        return next((event[name] for event in reversed(self.having(name))), None)
 
-    def spent(self, what: Literal["tokens", "seconds"]) -> float:
-        return (self.summary or (self.events or [{}])[-1]).get(what, 0)
+    def spent(self, what: Literal["steps", "tokens", "seconds"]) -> float:
+        last = self.events[-1] if self.events else {}
+        return self.summary.get(what) or last.get("step" if what == "steps" else what, 0)
+
+    @property
+    def sources(self) -> list[str]:
+        """Of its validation text, if there are several."""
+        names = next(reversed(self.having("val_loss")), {})
+        return [name.removeprefix("val_loss/") for name in names if name.startswith("val_loss/")]
+
+    @property
+    def parameters(self) -> int | None:
+        return sum(self._weight_sizes.values()) or None
+
+    @property
+    def flops_per_token(self) -> int:
+        """Six for each weight that is multiplied, which an embedding is only if it is also the head."""
+        sizes = self._weight_sizes
+        return 6 * (sum(sizes.values()) - (sizes[EMBEDDING] if HEAD in sizes else 0))
+
+    @cached_property
+    def _weight_sizes(self) -> dict[str, int]:
+        """From the file's header: a variant may add weights, and its code must not be run."""
+        try:
+            with safe_open(self.folder / BEST / WEIGHTS_FILE, "numpy") as file:
+                return {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError):  # People delete weights and keep the curves.
+            return {}
 
     @property
     def is_settled(self) -> bool:
@@ -62,7 +103,7 @@ class Trial:
     @property
     def longer_command(self) -> str:
         longer = 3 * int(self.spent("tokens"))
-        return self._launched(["--config", str(self.folder / CONFIG_FILE), "--max-tokens", str(longer)])
+        return self._launched(["--extend", str(self.folder), "--max-tokens", str(longer)])
 
     def _launched(self, arguments: list[str]) -> str:
         launcher = ["torchrun"]
@@ -90,7 +131,7 @@ def read_trial(folder: Path) -> Trial:
         trial.status = "diverged"
         trial.message = storage.read_json(folder / DIVERGENCE_FILE)["message"]
     trial.events = list(read_events(folder / METRICS_FILE))
-    if trial.status == "finished" and not trial.curve("val_loss"):
+    if trial.status == "finished" and not trial.having("val_loss"):
         trial.status = "failed"
         trial.message = f"its {METRICS_FILE} is missing or empty"
     return trial

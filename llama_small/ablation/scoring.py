@@ -1,18 +1,24 @@
-"""Scoring a study's winner, once, on text that played no part in choosing it."""
+"""Scores beyond validation: each cell's on a task, and the winner's on text that didn't choose it."""
 
 import hashlib
 from dataclasses import replace
 from typing import Any
 
 from llama_small import storage
+from llama_small.ablation.grid import Grid
 from llama_small.ablation.study import Study
 from llama_small.comparison.findings import Findings
-from llama_small.comparison.labels import shareable
+from llama_small.comparison.labels import label, shareable
 from llama_small.comparison.trials import Trial
+from llama_small.config.data_settings import DataSettings
 from llama_small.config.generation_settings import ScoringSettings
 from llama_small.config.own_code import OwnCode
 from llama_small.config.settings import Settings
+from llama_small.console import say
 from llama_small.errors import UserError
+from llama_small.evaluation.scorer import Scorer
+from llama_small.evaluation.tasks.questions import read_questions
+from llama_small.evaluation.tasks.ranked_answers import score_questions
 from llama_small.evaluation.text_scores import score_files
 from llama_small.file_names import BEST, TEST_FILE
 from llama_small.model_io.stored_model import StoredModel
@@ -20,6 +26,25 @@ from llama_small.reading.conversations import holds_examples, read_conversations
 from llama_small.reading.documents import Reader, Tally
 from llama_small.reading.files import DataFile
 from llama_small.reading.sources import choose_sources, joined, sources_to_score
+
+
+class CellTask:
+    def __init__(self, kind: str, locations: tuple[str, ...]) -> None:
+        """Reads the questions now, so that a mistake comes out before the training."""
+        self._questions = read_questions(kind, DataSettings(data=locations))
+        self.description = {"kind": kind, "label": self._questions.label, "key": self._questions.key}
+
+    def score(self, study: Study, trials: list[Trial], grid: Grid) -> None:
+        """The best/ of each finished cell, once."""
+        execution = grid.settings[0].experiment.settings.execution
+        for trial in trials:
+            file = study.task_scores(trial.folder.name, self._questions.key)
+            with study.locked():
+                if trial.status == "finished" and not file.exists():
+                    stored = StoredModel(str(trial.folder / BEST), grid.variant_of(trial.config))
+                    scores = score_questions(Scorer(stored, execution), self._questions)
+                    storage.write_json(file, scores)
+                    say(f"{label(trial.points[0])}, seed {trial.seed}: accuracy {scores['accuracy']:.4f}")
 
 
 class FinalTest:
