@@ -13,6 +13,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TextIO, TypedDict
 
@@ -72,14 +73,10 @@ def _listen(requests: TextIO, jobs: "SimpleQueue[Job]") -> None:
 def _attempt(job: Job) -> int:
     from llama_small.console import say
     from llama_small.run.start import train
-    from llama_small.training.experiment import Experiment
-    from llama_small.training.request import Request
 
     try:
-        settings = Settings.of(**job["settings"])
-        request = Request.of(settings)
-        _refuse_changes(job["planned"], Experiment(request, request.open_data()))
-        say(train(settings).description)
+        result = train(Settings.of(**job["settings"]), check=partial(_refuse_changes, job["planned"]))
+        say(result.description)
         return 0
     except UserError as error:
         say(f"{error.label}: {error}")
@@ -89,7 +86,7 @@ def _attempt(job: Job) -> int:
         traceback.print_exc()
         reason = f"{type(error).__name__}: {error}"
         exit_code = 1
-    if exit_code == 1 or exit_code == UserError.exit_code:  # Neither a stop nor a divergence is a failure.
+    if exit_code in (1, UserError.exit_code):  # Neither a stop nor a divergence is a failure.
         # Of several ranks, the first to fail knows the cause.
         with suppress(OSError), open(job["failure"], "x", encoding="utf-8", errors="replace") as file:
             file.write(reason.partition("\n")[0])

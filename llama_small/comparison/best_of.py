@@ -1,4 +1,4 @@
-"""Each setting's best value of an axis such as the learning rate, chosen on a seed that plays no other part."""
+"""Each setting's best value of an axis such as the learning rate, chosen on a seed of its own."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -117,7 +117,7 @@ class Findings:
         return [setting for setting in self.ranked[1:] if not (setting.is_beaten or is_close(setting.behind))]
 
     def matched_groups(self, axis: str) -> list[tuple[Point, dict[str, int]]]:
-        """Settings that differ in `axis` alone: the other axes' values, and each value's index in `ranked`."""
+        """Settings that differ in `axis` alone: the other axes' values, and each value's place in ranked."""
         groups: dict[str, tuple[Point, dict[str, int]]] = {}
         for index, setting in enumerate(self.ranked):
             for point in setting.points:

@@ -1,7 +1,7 @@
 """Which differences between settings are more than seed noise.
 
-Each is a paired t interval, with Bonferroni's allowance for the number of claims. All of them hold together in
-95% of studies, however many seeds are added. `experiments/benchmarks/verdicts.py` measures that.
+Each is a paired t interval, with Bonferroni's allowance for the number of claims. All of them hold together
+in 95% of studies, however many seeds are added. tests/comparison/simulation.py measures that.
 """
 
 from typing import NamedTuple
@@ -69,7 +69,7 @@ class Noise:
         return np.asarray((multiple + special.ndtri(POWER) * scatter) * np.sqrt(variance / seeds))
 
     def _variance(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
-        """And its degrees of freedom. No pair counts as quieter than the pool: a few seeds can't show that."""
+        """And its degrees of freedom. No pair counts as quieter than the pool: few seeds can't show that."""
         first, second = np.transpose(pairs)
         own = np.maximum(self.own[..., first], self.own[..., second])
         variance = np.maximum(own, self.pooled[..., None]).mean(-1)

@@ -82,7 +82,8 @@ def _headline(findings: Findings) -> str:
     if not others:
         return f"Nothing to compare: only one setting is ranked, with {score}."
     if not tied:
-        return f"Best: {first.label}, with {score}. It beats every other {'ranked ' if findings.unranked else ''}setting."
+        others_ranked = "every other ranked setting" if findings.unranked else "every other setting"
+        return f"Best: {first.label}, with {score}. It beats {others_ranked}."
     leads = f"{first.label} leads, with {score}"
     if all(setting.behind and setting.behind.margin is None for setting in others):
         return (
@@ -190,17 +191,16 @@ def _scope(findings: Findings) -> list[str]:
 
 def _choices(findings: Findings) -> list[str]:
     axes = findings.question.best_of
+    flags = " and ".join(map(flag_name, axes))
     seed = findings.choosing[0].seed
-    notes = [
-        f"Each setting has its own best {' and '.join(map(flag_name, axes))}, chosen on seed {seed} and judged on others."
-    ]
+    notes = [f"Each setting has its own best {flags}, chosen on seed {seed} and judged on others."]
     for axis in axes:
         for edge in ("lowest", "highest"):
             if at_edge := [label(choice.setting) for choice in findings.choices if choice.edge(axis) == edge]:
                 settings = "every setting" if len(at_edge) == len(findings.choices) else "; ".join(at_edge)
                 notes.append(
-                    f"The best {flag_name(axis)} is at the edge of the list, the {edge} tried, for {settings}. "
-                    "Add a value beyond it."
+                    f"The best {flag_name(axis)} is at the edge of the list, the {edge} tried, "
+                    f"for {settings}. Add a value beyond it."
                 )
     for choice in findings.choices:
         if all(trial.status == "diverged" for _, trial in choice.tried):
