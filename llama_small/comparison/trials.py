@@ -71,7 +71,8 @@ class Trial:
     def flops_per_token(self) -> int:
         """Six for each weight that is multiplied, which an embedding is only if it is also the head."""
         sizes = self._weight_sizes
-        return 6 * (sum(sizes.values()) - (sizes[EMBEDDING] if HEAD in sizes else 0))
+        is_tied = HEAD not in sizes
+        return 6 * sum(size for name, size in sizes.items() if is_tied or not name.endswith(EMBEDDING))
 
     @cached_property
     def _weight_sizes(self) -> dict[str, int]:

@@ -1,8 +1,4 @@
-"""Seeded simulations of whole grids, judged by the sentences that a reader would get."""
-
-import itertools
-import math
-from pathlib import Path
+"""The 95%, the power and the advice, in seeded simulations."""
 
 import numpy as np
 import pytest
@@ -10,123 +6,70 @@ from scipy import stats
 
 from llama_small.comparison.findings import analyse
 from llama_small.comparison.intervals import Comparison
-from llama_small.comparison.trials import Trial
-from llama_small.comparison.verdict import make_verdict
+from tests.comparison.simulation import ADVISED_LOOKS, GRIDS, are_real, draw, every_pair, false_claims, power
+from tests.comparison.support import made_up
 
-PLAN = {"recipe": "fast", "lr": 0.003, "seq_len": 128}
-
-
-def made_up(scores, validation="text"):
-    """Trials over as many two-valued axes as the rows of `scores` need."""
-    config = {
-        "settings": PLAN,
-        "requested": {},
-        "fingerprints": {"validation": validation, "tokenizer": "t", "data": "d"},
-    }
-    axes = "abcd"[: int(math.log2(len(scores)))]
-    points = [dict(zip(axes, values, strict=True)) for values in itertools.product("01", repeat=len(axes))]
-    return [
-        Trial(
-            Path("x"),
-            "finished",
-            config,
-            {},
-            [{"step": 1, "tokens": 1, "val_loss": score}],
-            "",
-            [point],
-            seed,
-        )
-        for point, row in zip(points, scores, strict=True)
-        for seed, score in enumerate(row)
-        if not np.isnan(score)
-    ]
+# Of four settings on two axes: all pairs, and each axis's average.
+TWO_AXES = [*every_pair(4), [(0, 2), (1, 3)], [(0, 1), (2, 3)]]
 
 
-def noise(generator, settings, seeds):
-    return 5 + 0.01 * (generator.normal(size=(settings, seeds)) + 2 * generator.normal(size=seeds))
+@pytest.mark.parametrize("name", [name for name, deviations in GRIDS.items() if len(deviations) <= 8])
+def test_at_most_5_percent_of_grids_make_a_false_claim_however_seeds_are_added(name):
+    assert 0.005 < false_claims(draw(GRIDS[name], 10, 1500), [2, *ADVISED_LOOKS]) <= 0.05
 
 
-def claims(findings):
-    verdict = make_verdict(findings)
-    said = any("beat" in sentence for sentence in [verdict.headline, *verdict.effects])
-    return said or any(gain.is_real for effect in findings.effects for _, gain in effect.by_match)
+def test_a_look_after_every_seed_keeps_the_5_percent():
+    assert 0.03 < false_claims(draw([1, 1], 60, 3000), range(2, 61)) <= 0.05
 
 
-@pytest.mark.parametrize(("settings", "seeds"), [(8, 3), (16, 3), (8, 5)])
-def test_equal_settings_are_told_apart_in_at_most_5_percent_of_grids(settings, seeds):
-    generator, grids = np.random.default_rng(settings), 1000
-    false = sum(claims(analyse(made_up(noise(generator, settings, seeds)), [])) for _ in range(grids))
-    assert 0.01 < false / grids <= 0.05 + 2 * math.sqrt(0.05 * 0.95 / grids)
+def test_an_average_keeps_the_5_percent_where_a_seed_moves_all_of_its_pairs_alike():
+    scores = draw([1] * 4, 10, 1500) + 3 * draw([1, 1], 10, 1500, seed=1).repeat(2, axis=1)
+    assert false_claims(scores, ADVISED_LOOKS, TWO_AXES) <= 0.05
 
 
-@pytest.mark.parametrize("settings", [8, 16])
-def test_an_effect_of_five_deviations_is_found_with_five_seeds(settings):
-    generator, found = np.random.default_rng(0), 0
-    for _ in range(200):
-        scores = noise(generator, settings, 5)
-        scores[0] -= 0.05
-        best, *others = analyse(made_up(scores), []).ranked
-        found += set(best.points[0].values()) == {"0"} and all(other.behind.is_real for other in others)
-    assert found >= 0.9 * 200
+def test_a_report_makes_the_claims_that_the_simulation_counts():
+    scores = draw([1, 1, 1, 3], 4, 40) + np.c_[[0, 3, 6, 12]]
+    simulated = are_real(scores, TWO_AXES, len(TWO_AXES))
+    assert 0.2 < simulated.mean() < 0.8
+    for grid, expected in zip(scores, simulated.T, strict=True):
+        effects = analyse(made_up(grid), []).effects
+        assert [effect.gain.is_real for effect in effects] == expected[6:].tolist()
+        by_match = [gain.is_real for effect in effects for _, gain in effect.by_match]
+        assert by_match == expected[[1, 4, 0, 5]].tolist()
 
 
-def test_two_settings_get_the_paired_t_interval():
-    scores = noise(np.random.default_rng(1), 2, 4)
-    estimate, margin = Comparison(scores).difference([(0, 1)])
-    assert (estimate - margin, estimate + margin) == pytest.approx(
-        stats.ttest_rel(*scores).confidence_interval()
-    )
+@pytest.mark.parametrize(("settings", "seeds", "lead"), [(2, 5, 5), (4, 3, 10), (8, 5, 5), (16, 5, 5)])
+def test_a_clear_lead_is_found(settings, seeds, lead):
+    assert power(settings, seeds, lead, 500)[0] > 0.9
 
 
-def test_settings_without_shared_seeds_get_scipys_tukey_intervals():
-    groups, scores = noise(np.random.default_rng(1), 3, 3), np.full((3, 9), np.nan)
-    for row in range(3):
-        scores[row, 3 * row : 3 * row + 3] = groups[row]
-    estimate, margin = Comparison(scores).difference([(0, 2)])
-    assert estimate + margin == pytest.approx(stats.tukey_hsd(*groups).confidence_interval().high[0, 2])
+@pytest.mark.parametrize(("settings", "lead"), [(2, 2.0), (8, 2.0)])
+def test_the_advised_seeds_find_the_difference_in_about_80_percent_of_grids(settings, lead):
+    advised = []
+    for grid in draw([1] * settings, 5, 60):
+        grid[0] += grid[1].mean() - grid[0].mean() - lead
+        advised.append(Comparison(grid.tolist()).seeds_to_resolve([(1, 0)]))
+    assert 0.7 < power(settings, int(np.median(advised)), lead, 2000)[0] < 0.93
 
 
-def test_a_missing_bad_seed_doesnt_flatter_a_setting():
-    scores = np.array([[5.0, 5.001, 6.0], [5.1, 5.1, np.nan]])
-    assert analyse(made_up(scores), []).ranked[0].points == [{"a": "0"}]
+def test_two_settings_get_scipys_paired_t_interval():
+    (scores,) = draw([1, 3], 4, 1)
+    estimate, margin = Comparison(scores.tolist()).difference([(0, 1)])
+    expected = stats.ttest_rel(*scores).confidence_interval(1 - 0.016 / 2)
+    assert (estimate - margin, estimate + margin) == pytest.approx(expected)
 
 
-def test_noisy_and_diverged_settings_dont_spoil_the_pool():
-    scores = noise(np.random.default_rng(2), 8, 3)
-    scores[0] -= 0.1
-    scores[5:] += [[0.5, 2, 1], [3, 0.2, 1], [1, 1, 9]]
-    trials = made_up(scores)
-    trials[-1].status = "diverged"
-    findings = analyse(trials, [])
-    assert [setting.is_noisy for setting in findings.ranked] == [False] * 5 + [True] * 2
-    assert findings.noise < 0.02
-    assert all(setting.behind.is_real for setting in findings.ranked[1:5])
-    assert findings.unranked[0].unranked_because == "diverged in 1 of 3 runs"
+def test_means_with_missing_seeds_are_those_of_least_squares():
+    (scores,) = draw([1] * 3, 5, 1)
+    counts = [5, 3, 4]
+    cells = [(row, seed) for row, count in enumerate(counts) for seed in range(count)]
+    design = np.array([[*np.eye(3)[row], *np.eye(5)[seed]] for row, seed in cells])
+    fitted = np.linalg.lstsq(design, [scores[cell] for cell in cells])[0]
+    means = Comparison([scores[row, :count].tolist() for row, count in enumerate(counts)]).means
+    assert means == pytest.approx(fitted[:3] + fitted[3:].mean())
 
 
-def test_effects_reversals_and_ties_are_put_in_words():
-    wobble = 0.002 * np.array([[1, -1, 0], [-1, 1, 0], [0, 1, -1], [0, -1, 1]])
-    effects = make_verdict(analyse(made_up(np.c_[[5.0, 5.3, 5.2, 5.1]] + wobble), [])).effects
-    assert any(s.startswith("b 0 beat b 1 by 0.100") and s.endswith("on average.") for s in effects)
-    assert any(
-        s.startswith("Reversal: b 0 beat b 1 by 0.3") and "with a 0, but lost by 0.1" in s for s in effects
-    )
-    hidden = make_verdict(analyse(made_up(np.c_[[5.0, 5.010, 5.2, 5.194]] + wobble), [])).effects
-    assert hidden[-1].startswith("But b 0 did beat b 1 by 0.010")
-    (tie,) = make_verdict(analyse(made_up(np.c_[[5.0, 5.005]] + wobble[:2]), [])).effects
-    assert tie == "a 0 and a 1 can't be told apart with 3 seeds; about 5 would resolve 0.005."
-
-
-def test_one_seed_ranks_and_says_that_the_noise_is_unknown():
-    findings = analyse(made_up(np.c_[[5.0, 4.0]]), [])
-    verdict = make_verdict(findings)
-    assert verdict.headline.startswith("Best: a 1")
-    assert "noise is unknown" in verdict.headline
-    assert "Only one learning rate" in verdict.notes[0]
-    assert not claims(findings)
-
-
-def test_runs_on_other_text_are_never_ranked():
-    findings = analyse(made_up(np.array([[5.0, 5], [6, 6]])) + made_up(np.c_[[1.0, 1.0]], "other"), [])
-    assert [setting.mean for setting in findings.ranked] == pytest.approx([5, 6])
-    assert {setting.unranked_because for setting in findings.unranked} == {"validated on other text"}
+def test_accuracies_that_agree_to_the_question_are_no_proof():
+    scores = [[0.5, 0.5, 0.5], [0.6, 0.6, 0.6]]
+    assert not Comparison(scores, resolution=1 / 10).difference([(1, 0)]).is_real
+    assert Comparison(scores, resolution=1 / 1000).difference([(1, 0)]).is_real

@@ -1,0 +1,82 @@
+"""Thousands of made-up grids at once. `python -m tests.comparison.simulation` prints the manual's tables."""
+
+import itertools
+
+import numpy as np
+
+from llama_small.comparison.intervals import Noise
+
+ADVISED_LOOKS = (3, 4, 5, 7, 10)
+# Each setting's deviation.
+GRIDS = {
+    "2, equally noisy": [1, 1],
+    "4, equally noisy": [1] * 4,
+    "16, equally noisy": [1] * 16,
+    "3, one 8 times noisier": [1, 1, 8],
+    "4, one 5 times noisier": [1, 1, 1, 5],
+    "6, noise from 1 to 8 times": np.geomspace(1, 8, 6),
+    "6, noise from 1 to 100 times": np.geomspace(1, 100, 6),
+    "8, one 5 times noisier": [1] * 7 + [5],
+    "8, two 6 times noisier": [1] * 6 + [6] * 2,
+    "16, four 4 times noisier": [1] * 12 + [4] * 4,
+}
+# Settings, seeds, and the first setting's lead in deviations.
+LEADS = [
+    (2, 3, 10),
+    (2, 5, 5),
+    (4, 3, 5),
+    (4, 3, 10),
+    (8, 3, 5),
+    (8, 3, 10),
+    (8, 5, 5),
+    (16, 5, 5),
+    (8, 10, 3),
+]
+
+
+def draw(deviations, seeds, grids, seed=0):
+    """Scores (grids, settings, seeds) with no real difference. A seed moves all of the settings too."""
+    generator = np.random.default_rng(seed)
+    noise = generator.normal(size=(grids, len(deviations), seeds)) * np.c_[deviations]
+    return noise + 2 * generator.normal(size=(grids, 1, seeds))
+
+
+def every_pair(settings):
+    return [[pair] for pair in itertools.combinations(range(settings), 2)]
+
+
+def are_real(scores, claims, among):
+    """(claims, grids). A claim is a list of pairs, and `among` counts all that a report may make."""
+    noise = Noise(scores)
+    means = scores.mean(-1)
+    return np.array(
+        [
+            abs(np.mean([means[:, a] - means[:, b] for a, b in pairs], 0)) > noise.margin(pairs, among)
+            for pairs in claims
+        ]
+    )
+
+
+def false_claims(scores, looks, claims=None):
+    """The share of grids in which any look makes one."""
+    claims = claims or every_pair(scores.shape[1])
+    return np.any([are_real(scores[..., :n], claims, len(claims)).any(0) for n in looks], 0).mean()
+
+
+def power(settings, seeds, lead, grids):
+    """How often the first setting beats a given other one, and all of them."""
+    scores = draw([1] * settings, seeds, grids)
+    scores[:, 0] -= lead
+    claims = every_pair(settings)
+    found = are_real(scores, claims[: settings - 1], len(claims))
+    return found[0].mean(), found.all(0).mean()
+
+
+if __name__ == "__main__":
+    print("False claims at 3 seeds, at 3, 4, 5, 7 and 10, and at every count from 2 to 20")
+    for name, deviations in GRIDS.items():
+        scores = draw(deviations, 20, 10_000 if len(deviations) < 16 else 3000)
+        print(name, *(f"{false_claims(scores, looks):.1%}" for looks in ([3], ADVISED_LOOKS, range(2, 21))))
+    print("Power against one other setting, and against all")
+    for case in LEADS:
+        print(case, *(f"{share:.0%}" for share in power(*case, 4000)))
