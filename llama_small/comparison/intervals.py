@@ -11,7 +11,7 @@ from scipy import special
 
 # The chance of a false claim that a report on n seeds may take is this over n - 2. Reports that share most of
 # their seeds mostly err together, so all of them stay under 5%.
-ERROR_RATE = 0.016
+ERROR_RATE = 0.015
 ERROR_RATE_OF_TWO_SEEDS = 0.003
 # A setting with this many times the median variance says nothing about the noise of the others.
 MOST_POOLED_RATIO = 20

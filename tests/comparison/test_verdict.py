@@ -38,7 +38,7 @@ def test_effects_reversals_and_ties_are_put_in_words():
     effects = verdict_on([5.0, 5.3, 5.2, 5.1]).effects
     assert any(s.startswith("b 0 beat b 1 by 0.100") and s.endswith("on average.") for s in effects)
     assert any(s.startswith("Reversal: b 0 beat b 1 by 0.3") and "a 0, but lost by 0.1" in s for s in effects)
-    assert verdict_on([5.0, 5.03, 5.2, 5.19]).effects[-1].startswith("But b 0 did beat b 1 by 0.030")
+    assert verdict_on([5.0, 5.018, 5.2, 5.191]).effects[-1].startswith("But b 0 did beat b 1 by 0.018")
     (tie,) = verdict_on([5.0, 5.005]).effects
     assert tie.startswith("a 0 and a 1 can't be told apart with 3 seeds; about ")
     assert tie.endswith("would have an 80% chance of showing a lead of 0.005.")
