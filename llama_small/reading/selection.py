@@ -11,7 +11,7 @@ from llama_small.errors import UserError
 from llama_small.reading.files import RECORD_KINDS, DataFile, describe
 from llama_small.reading.formats import kind_of
 from llama_small.reading.listing import Found, list_files
-from llama_small.reading.splits import name_splits, parent, with_folders
+from llama_small.reading.splits import mentions_held_out, name_splits, parent, with_folders
 
 LeftOut = defaultdict[str, list[DataFile]]  # by reason
 HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/|~\$)|~$")
@@ -96,6 +96,7 @@ def _with_splits(files: list[Found], root: int, taken: Collection[object]) -> li
         paths = [path for path in with_folders(name[root:]) if path in splits]
         if found.file.type.kind == "source":  # train.py and test/ are a program's, unless a train/ is there.
             paths = [path for path in paths if path.endswith("/") and parent(path) in with_train]
+            paths = [path for path in paths if splits[path] != "unclear" or mentions_held_out(path)]
         if clear := [path for path in paths if splits[path] != "unclear"]:
             path = next((path for path in clear if splits[path] != "train"), clear[0])
             return found._replace(split=splits[path], split_in=name[:root] + parent(path))
@@ -112,7 +113,9 @@ def _with_splits(files: list[Found], root: int, taken: Collection[object]) -> li
 
 def _without_scripts(files: list[Found], left_out: LeftOut) -> list[Found]:
     """Source code beside a train split of something else is what made that split."""
-    data_sets = {f.split_in for f in files if f.split == "train" and f.file.type.kind != "source"}
+    training = [found for found in files if found.split == "train" and found.file.type.suffix != "md"]
+    data_sets = {found.split_in for found in training}
+    data_sets -= {found.split_in for found in training if found.file.type.kind == "source"}
     kept = []
     for found in files:
         if found.file.type.kind == "source" and not found.split and parent(found.file.name) in data_sets:
@@ -135,7 +138,7 @@ def of_one_kind(files: list[Found], left_out: LeftOut) -> list[Found]:
             project_data += [file for file in inside if kind_of(file) in RECORD_KINDS]
         else:
             _refuse_several_kinds(folder, inside)
-        _refuse_configurations(folder, found_inside)
+            _refuse_configurations(folder, found_inside)
         _refuse_copies(inside)
     left_out["a source tree's data files"] += project_data
     paths = {file.path for file in project_data}

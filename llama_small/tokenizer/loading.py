@@ -119,5 +119,6 @@ def _not_a_tokenizer(path: Path) -> UserError:
 def _no_end_token(path: Path) -> UserError:
     return UserError(
         f"{path} has no end-of-text token, which documents need to end with. If a tokenizer.json has one "
-        'under an unusual name, give that as "eos_token" in a tokenizer_config.json beside it.'
+        'under an unusual name, give that as "eos_token" in a tokenizer_config.json beside it. '
+        'If it has none, call add_special_tokens(["</s>"]) on it, and save it again.'
     )

@@ -5,18 +5,14 @@ from typing import Any
 
 from llama_small import storage
 from llama_small.errors import UserError
-from llama_small.file_names import (
-    CONFIG_FILE,
-    GENERATION_CONFIG,
-    TOKENIZER_CONFIG,
-)
+from llama_small.file_names import CONFIG_FILE, GENERATION_CONFIG, TOKENIZER_CONFIG
 from llama_small.tokenizer.interface import SPACE, listed
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 # For a role that no config names.
 USUAL_TOKENS = {
     "bos_token": ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]"),
-    "eos_token": ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]"),
+    "eos_token": ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]", "[SEP]"),
     "unk_token": ("<unk>", "[UNK]"),
 }
 LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")

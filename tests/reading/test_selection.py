@@ -66,6 +66,8 @@ LAYOUTS = {
         [],
         ["README_zh.md"],
     ),
+    "packages": (["evaluation/a.py", "main.py", "training/b.py", "training/notes.md"], [], []),
+    "a guide": (["main.py", "training.md"], [], []),
     "source splits": (["train/a.py"], ["valid/c.py"], ["test/b.py", "package-lock.json"]),
     "project": (
         ["data/book.txt"],
@@ -269,8 +271,8 @@ def test_the_built_in_corpus_is_the_library_without_tests_or_installed_packages(
 
 def test_a_source_tree_keeps_its_text_and_leaves_out_its_data_unless_that_is_much():
     tree("pyproject.toml", "src/a.py", size=2000)
-    tree("notes.txt", "src/fixture.json")
-    assert chosen()[0] == ["notes.txt", "pyproject.toml", "src/a.py"]
+    tree("notes.txt", "src/fixture.json", "docs/training.md", "src/training/b.py")
+    assert chosen()[0] == ["docs/training.md", "notes.txt", "pyproject.toml", "src/a.py", "src/training/b.py"]
     tree("data/stories.jsonl", size=1000)
     with pytest.raises(UserError, match="several kinds"):
         chosen()

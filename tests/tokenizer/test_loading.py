@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, models, processors
@@ -164,3 +165,11 @@ def test_a_config_that_repeats_the_vocabulary_leaves_the_fingerprint_alone(llama
     config = {"tokenizer_class": "LlamaTokenizer", "added_tokens_decoder": {2: {"content": "</s>"}}}
     folder = write_files("theirs", {"tokenizer.model": llama.model, "tokenizer_config.json": config})
     assert load_tokenizer(folder).fingerprint == hashlib.sha256(llama.model).hexdigest()
+
+
+@pytest.mark.parametrize("end", ["<EOS>", "[SEP]"])
+def test_a_home_made_tokenizers_end_token_is_recognised(end):
+    made = Tokenizer(models.WordLevel({"a": 0, "[UNK]": 1}, unk_token="[UNK]"))
+    made.add_special_tokens([end])
+    made.save("tokenizer.json")
+    assert load_tokenizer(Path("tokenizer.json")).eos_id == made.token_to_id(end)
