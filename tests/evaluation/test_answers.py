@@ -2,6 +2,7 @@ import itertools
 import json
 import re
 from fractions import Fraction
+from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -116,7 +117,7 @@ def test_a_model_that_learned_its_answers_gets_them_right(command, tuning):
     assert "exists" in command(*arguments)[2]
 
 
-@pytest.mark.parametrize(("prompt", "response"), [*zip(PROMPT_FIELDS, RESPONSE_FIELDS, strict=True)])
+@pytest.mark.parametrize(("prompt", "response"), [*zip(PROMPT_FIELDS, cycle(RESPONSE_FIELDS))])
 def test_questions_come_from_every_pair_of_fields(prompt, response):
     data = DataSettings(data=write_records("test.jsonl", [{prompt: "2 + 2?", response: "#### 4"}]))
     (problem,) = read_problems(TASKS["gsm8k"], data, None)
