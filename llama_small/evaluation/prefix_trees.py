@@ -66,7 +66,8 @@ def batches_of(trees: list[Tree], tokens: int, may_pad: bool) -> Iterator[list[T
     for tree in sorted(trees, key=len, reverse=True):
         if batch:
             is_full = (len(batch) + 1) * len(batch[0]) > tokens
-            if is_full or (len(tree) < len(batch[0]) and not may_pad):
+            smallest = len(batch[0]) // 2 if may_pad else len(batch[0])
+            if is_full or len(tree) < smallest:
                 yield batch
                 batch = []
         batch.append(tree)

@@ -84,9 +84,8 @@ class Scorer:
         with closing(Progress("Text", len(continuations), "")) as progress:
             for start in range(0, len(continuations), TEXTS_SORTED_AT_ONCE):
                 encoded = self._encode(continuations[start : start + TEXTS_SORTED_AT_ONCE])
-                if not has_told and any(
-                    len(before) + len(ids) > self._context + 1 for before, ids in encoded
-                ):
+                most_inputs = max(len(before) + len(ids) - 1 for before, ids in encoded)
+                if most_inputs > self._context and not has_told:
                     say(f"The context of {self._context:,} tokens slides along texts that are longer.")
                     has_told = True
                 yield from self._score_ids(encoded, progress)

@@ -136,6 +136,7 @@ def test_the_interval_is_scipys(right, count):
         {"question": "Why?", "choices": ["no", "yes"], "answer": 1},
         {"question": "Why?", "choices": ["no", "yes"], "answer": "yes"},
         PIQA | {"label": 1},
+        PIQA | {"label": "1"},  # as a CSV file has it
     ],
 )
 def test_every_form_of_a_question_is_asked_alike(record):

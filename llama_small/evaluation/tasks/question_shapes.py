@@ -37,11 +37,11 @@ def choice_in(record: Record) -> Question:
     if isinstance(inner := record.get("question"), dict):  # ARC's own release
         record = record | {"question": inner.get("stem"), "choices": inner.get("choices")}
     choices, keys = _choices_and_keys(record)
-    labels = [record[name] for name in LABEL_FIELDS if record.get(name) is not None]
+    field = next((name for name in LABEL_FIELDS if record.get(name) is not None), None)
     right = None
-    if labels:
-        keys = keys or (choices if isinstance(labels[0], str) else numbers_of(choices))
-        right = right_choice(str(labels[0]), keys)
+    if field:
+        is_spelled_out = field == "answer" and isinstance(record[field], str)
+        right = right_choice(str(record[field]), keys or (choices if is_spelled_out else numbers_of(choices)))
     return Question(_context(record), tuple(f" {choice}" for choice in choices), right)
 
 
