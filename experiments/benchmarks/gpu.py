@@ -143,10 +143,10 @@ CASES: dict[str, Callable[[], Any]] = {
     "fp32": partial(training, precision="fp32"),
     "generation": generation,
     "out of memory": partial(training, memory_share=0.4, preset="small", batch_size=64, max_steps=10),
+    "grid": grid,
     "memory with recompute": partial(training, preset="base", batch_size=32, max_steps=8, recompute=True),
     "default run, without a graph": partial(training, compile=False),
     "default run, compiled": partial(training, compile=True),
-    "grid": grid,
 }
 
 

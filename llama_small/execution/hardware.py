@@ -14,7 +14,6 @@ from llama_small.config.execution_settings import ExecutionSettings
 from llama_small.config.plan import Plan
 from llama_small.console import say
 from llama_small.errors import UserError
-from llama_small.execution.compiling import CompileError as CompileError
 from llama_small.execution.compiling import compile_failures_named, is_worth_compiling, prepare_compiler
 from llama_small.execution.gpus import best_device, gpu_obstacle
 

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -65,8 +66,8 @@ class Objective(nn.Module):
             raise UserError("the processes' devices differ in their precision. Name one with --precision.")
         self._layout.place(self.model)
         # One block is compiled, and the others reuse its code.
-        module: nn.Module
-        for module in [*self.model.layers, self.model.norm]:
+        modules: list[Any] = [*self.model.layers, self.model.norm]
+        for module in modules:
             module.forward = self._hardware.compiled(module.forward, dynamic=self._is_packed)
         if recompute:
             for block in self.model.layers:

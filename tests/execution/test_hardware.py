@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import subprocess
+import sys
 import weakref
 from unittest import mock
 
@@ -16,8 +18,8 @@ from llama_small.execution.compiling import CompileError
 from llama_small.execution.cuda_graphs import Replayed
 from llama_small.execution.hardware import Hardware, choose_device, prepare_hardware
 from llama_small.execution.micro_batches import MicroBatch
-from llama_small.process import let_idle_threads_sleep
-from tests.support import make_trainer
+from llama_small.process import WAITING_VARIABLES, let_idle_threads_sleep
+from tests.support import ROOT, make_trainer
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda")
@@ -148,6 +150,10 @@ def test_threads_sleep_unless_the_user_chose_otherwise(own):
     with mock.patch.dict(os.environ, own, clear=True):
         let_idle_threads_sleep()
         assert dict(os.environ) == own
-    with mock.patch.dict(os.environ, clear=True):
-        let_idle_threads_sleep()
-        assert os.environ["OMP_WAIT_POLICY"] == "PASSIVE"
+
+
+def test_the_wait_policy_is_set_before_torch_can_load():
+    script = "import llama_small, os, sys; print(os.environ['OMP_WAIT_POLICY'], 'torch' in sys.modules)"
+    clean = {name: value for name, value in os.environ.items() if name not in WAITING_VARIABLES}
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=clean, text=True)
+    assert output.split() == ["PASSIVE", "False"]

@@ -108,6 +108,7 @@ def results(base, tuning, folder):
         "data-own": {"values": base | OWN_CODE},
         "tensor-own-loss": {"values": base | ON_TWO["tensor"] | {"loss": OWN_CODE["loss"]}},
         "layers": {"do": "fairscale_layers"},
+        "shared": {"do": "shared_work"},
         "moved": {"values": moving | ON_TWO["tensor"], "stop_after": 6},
         **{
             f"{name}-wrong": {"values": base | ON_TWO[name], "muon_on_shards": True}
@@ -148,6 +149,10 @@ def test_twenty_steps_give_one_processs_losses_and_model(results, layout, experi
         )
     assert json.loads((ours / "summary.json").read_text())["sample"]
     assert_close(load_model(ours)[0].state_dict(), load_model(alone)[0].state_dict(), atol=2e-3, rtol=0)
+
+
+def test_each_rank_computes_only_its_share_of_muons_matrices(results):
+    assert torch.load(results / "shared.pt") == [0, 10, 21]
 
 
 @pytest.mark.parametrize("layout", ["tensor", "fsdp"])

@@ -11,6 +11,7 @@ import torch
 from llama_small.commands.running import leave
 from llama_small.config.architecture import Architecture
 from llama_small.data.batches import IGNORED
+from llama_small.parallel.layout import Layout
 from llama_small.parallel.shards import Shards
 from llama_small.parallel.tensor_parallel import TensorParallel
 from llama_small.parallel.world import join_world
@@ -43,6 +44,11 @@ def uneven_gradients(values, world=None):
     batch.targets[:2], batch.targets[5, 3:] = IGNORED, IGNORED
     trainer.accumulate_gradients(batch)
     return {name: trainer.layout.shards.whole(name, part) for name, part in trainer.gradients().items()}
+
+
+def shared_work(world):
+    """Each of three items, with the rank that computed it."""
+    return Layout(world).shards.shared_out(lambda items: 10 * items + world.rank, torch.arange(3)).tolist()
 
 
 def train(world, values, stop_after=None, muon_on_shards=False):
