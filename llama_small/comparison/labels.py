@@ -64,6 +64,8 @@ def phrase(axis: str, value: str) -> str:
         return f"1 {COUNTED[axis]}" if value == "1" else f"{value} {COUNTED[axis]}s"
     if axis in SPEAK_FOR_THEMSELVES or (axis in OWN_CODE_SETTINGS and is_own_code(value)):
         return value
+    if (axis, value) == ("variant", "none"):
+        return "plain model"
     if value in ("true", "false", "none"):
         return name if value == "true" else f"no {name}"
     return f"{name} {value}"

@@ -73,7 +73,7 @@ def draw(findings: Findings) -> dict[str, list[str]]:
 
 
 def _curves(findings: Findings, name: str, title: str, against: str) -> str:
-    figure, axes = _figure(5.4, 3.4, X_LABELS[against], title)
+    figure, axes = _figure(4.3, 3.2, X_LABELS[against], title)
     shown = []
     for setting, style in _styled(findings):
         x, means, lows, highs = _over_seeds(setting.trials, name, against)
@@ -130,7 +130,7 @@ def _axis(findings: Findings, axis: str) -> str:
 def _choices(findings: Findings, axis: str) -> str:
     """Each setting's score at each value, with its best values of the other axes that were chosen."""
     values = _in_order(findings.axes[axis])
-    figure, axes = _figure(5.4, 3.4, axis.replace("_", "-"), findings.measure.name)
+    figure, axes = _figure(4.3, 3.2, axis.replace("_", "-"), findings.measure.name)
     for setting, style in _styled(findings):
         chosen = setting.points[0]
         scores = {

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from llama_small.comparison.differences import other_differences
@@ -48,11 +48,11 @@ def _subject(findings: Findings) -> str:
         paths = [path for request in requests for path in request.get(setting) or ()]
         return some(list(dict.fromkeys(map(short_name, paths))), 4)
 
-    def span(values: Sequence[float]) -> str:
-        return " to ".join(dict.fromkeys([short(min(values)), short(max(values))]))
+    def span(values: Sequence[float], as_text: Callable[[float], str]) -> str:
+        return " to ".join(dict.fromkeys([as_text(min(values)), as_text(max(values))]))
 
     sizes = [trial.parameters for trial in trials if trial.parameters]
-    models = f"Models of {span(sizes)} parameters" if sizes else "Models"
+    models = f"Models of {span(sizes, short)} parameters" if sizes else "Models"
     if bases := [base for request in requests if (base := request.get("model") or request.get("init_from"))]:
         start = f"from {some(list(dict.fromkeys(value_texts('model', bases))))}"
     else:
@@ -61,11 +61,11 @@ def _subject(findings: Findings) -> str:
     data = names("data") or "Python's standard library"
     if "weights" in findings.axes:
         data += " (the weights are in that order)"
-    steps = span([trial.spent("steps") for trial in trials])
+    steps = span([trial.spent("steps") for trial in trials], "{:,}".format)
     measure = findings.measure
     return (
         f"{models} were trained {start} on {data} for {steps} steps, "
-        f"and validated on {names('val_data') or 'text held out of that data'}. "
+        f"and validated on {names('val_data') or 'other text from the same place'}. "
         f"A run's score is its best model's {measure.name} ({measure.unit}): "
         f"{'higher' if measure.task else 'lower'} is better."
     )

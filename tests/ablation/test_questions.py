@@ -3,6 +3,7 @@
 import json
 from html import unescape
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -138,6 +139,14 @@ def test_best_of_and_resolve_train_their_rounds_and_the_same_command_trains_noth
     _, output, errors = command("ablate", *arguments)
     assert (json.loads(output), "To train: 0 cells" in errors) == (results, True)
     assert json.loads(command("report", "runs/study", "--json")[1]) == results
+
+    with (
+        mock.patch("llama_small.run.upgrade.__version__", "9.0"),
+        mock.patch.dict("llama_small.config.source_hashes.SOURCE_HASHES", {"model/llama.py": "newer"}),
+    ):
+        for more, is_done in [([], True), (["--resolve", "0.5"], False)]:
+            cells = json.loads(command("ablate", *arguments, *more, "--dry-run")[1])["cells"]
+            assert {cell["is_done"] for cell in cells} == {is_done}
 
 
 @pytest.mark.parametrize(
