@@ -20,10 +20,6 @@ def expand(flags: dict[str, Any], seed_count: int | None) -> tuple[list[Asked], 
     """Every combination of the flags' values, and the seeds."""
     if flags.get("extend"):
         raise UserError("--extend goes on from one run, and a grid starts its cells anew. Drop it.")
-    if flags.get("time"):
-        raise UserError(
-            "a grid's cells need a fixed length: give --max-tokens, --max-steps or --epochs for --time."
-        )
     values = {name: _values(name, given) for name, given in flags.items()}
     seeds = _seeds(values.pop("seed", [0]), seed_count)
     if (count := len(seeds) * math.prod(map(len, values.values()))) > MOST_CELLS:

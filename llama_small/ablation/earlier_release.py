@@ -8,8 +8,9 @@ from llama_small.ablation.study import Study
 from llama_small.comparison.labels import Point
 from llama_small.comparison.measures import Question
 from llama_small.comparison.trials import Trial
+from llama_small.config.identity import is_from_another_release
 from llama_small.config.settings import LENGTH_SETTINGS, Settings
-from llama_small.run.upgrade import has_same_data, has_same_flags, is_from_another_release
+from llama_small.run.upgrade import has_same_data, has_same_flags
 
 # What a grid of any release may have filled in for its cells.
 FILLED_IN = (*PINNED, "weight_decay")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llama_small.ablation.axes import Asked
+from llama_small.ablation.equal_time import Timer
 from llama_small.comparison.labels import Point, label
 from llama_small.config.fields import flag_name
 from llama_small.config.identity import Config
@@ -88,10 +89,14 @@ class Grid:
         return next((code for code in variants if code and code.fingerprint == wanted), None)
 
 
-def make_grid(asked: list[Asked], seeds: list[int], processes: int, earlier: Earlier) -> Grid:
+def make_grid(
+    asked: list[Asked], seeds: list[int], processes: int, earlier: Earlier, timer: Timer | None = None
+) -> Grid:
     inputs = _Inputs()
     for point, settings in asked:  # Whatever the flags alone get wrong comes out before any tokenizing.
         inputs.check(point, settings, processes)
+    if timer:
+        asked = [Asked(point, timer.fixed(inputs.request(settings))) for point, settings in asked]
     unpinned = [(point, inputs.experiment(settings)) for point, settings in asked]
     _refuse_other_validation(unpinned)
     axes = {axis: list(dict.fromkeys(point[axis] for point, _ in asked)) for axis in asked[0].point}
@@ -130,7 +135,7 @@ class _Inputs:
 
     def check(self, point: Point, settings: Settings, processes: int) -> None:
         try:
-            request = self._request(settings.without_warmup())
+            request = self.request(settings.without_warmup())
             plan = request.provisional_plan()
             check_layout(settings.execution, plan, processes)
         except UserError as error:
@@ -146,12 +151,18 @@ class _Inputs:
         budget = length.max_tokens or (
             length.max_steps and (length, settings.model, settings.optimization.batch_size)
         )
-        key = (settings.data, settings.base, settings.tuning, settings.model.seq_len, budget)
+        key = (
+            settings.data,
+            settings.base,
+            settings.tuning,
+            settings.model.seq_len,
+            length.read_tokens or budget,
+        )
         if key not in self._data:
-            self._data[key] = self._request(settings).open_data()
-        return Experiment(self._request(settings), self._data[key])
+            self._data[key] = self.request(settings).open_data()
+        return Experiment(self.request(settings), self._data[key])
 
-    def _request(self, settings: Settings) -> Request:
+    def request(self, settings: Settings) -> Request:
         values = settings.flat()
         key = (settings.base, *(values[name] for name in OWN_CODE_SETTINGS))
         if key not in self._requests:

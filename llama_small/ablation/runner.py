@@ -49,14 +49,14 @@ class Machine:
         return os.environ | values
 
 
-def share_machine(settings: GridSettings, cells: list[Cell]) -> Machine:
-    """Separate cells use cores better than one cell's threads do."""
+def share_machine(settings: GridSettings, cells: list[Cell], is_timed: bool) -> Machine:
+    """Separate cells use cores better than one cell's threads do. A timed cell has its device to itself."""
     device = torch.device(choose_device(cells[0].experiment.settings.execution.device))
     processes = settings.nproc_per_node
     cores = torch.get_num_threads()
     gpus = []
     most = 1
-    if device.type == "cpu":
+    if device.type == "cpu" and not is_timed:
         most = cores
         if processes == 1:
             most = min(cores, _how_many_fit(cells, device, free_memory(device)))
@@ -64,7 +64,8 @@ def share_machine(settings: GridSettings, cells: list[Cell]) -> Machine:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
         most = len(gpus)
-        if processes == 1 and all(cell.flop < SMALL_STEP_FLOP * cell.experiment.plan.steps for cell in cells):
+        are_small = all(cell.flop < SMALL_STEP_FLOP * cell.experiment.plan.steps for cell in cells)
+        if are_small and processes == 1 and not is_timed:
             fitting = _how_many_fit(cells, device, free_memory(device) / 2)
             most *= max(1, min(SMALL_CELLS_PER_GPU, fitting, cores // len(gpus)))
     return Machine(min(len(cells), settings.jobs or max(1, most // processes)), processes, gpus)

@@ -50,6 +50,14 @@ class Study:
         with filelock.FileLock(self.path / LOCK_FILE):
             yield
 
+    @contextmanager
+    def measured_lengths(self) -> Iterator[dict[str, dict[str, Any]]]:
+        """For --time. One command measures, and those that share the study take its word."""
+        with self.locked():
+            saved: dict[str, Any] = {"references": [], "cells": {}, "lengths": {}} | self.saved
+            yield saved["lengths"]
+            storage.write_json(self.path / STUDY_FILE, saved)
+
     def check(self, grid: Grid) -> None:
         """Other code may hold out other text, and its cells are all trained again in any case."""
         experiment = grid.settings[0].experiment
@@ -69,6 +77,7 @@ class Study:
             "axes": grid.axes,
             "question": dataclasses.asdict(question),
             "skipped": grid.skipped,
+            "lengths": self.saved.get("lengths", {}),
             "cells": {
                 name: {"points": cell.points, "seed": cell.seed, "chooses": cell.chooses}
                 for name, cell in self.named(cells).items()

@@ -8,6 +8,7 @@ from typing import Any
 
 from llama_small.ablation.axes import Asked, expand
 from llama_small.ablation.earlier_release import earlier_cells
+from llama_small.ablation.equal_time import Timer
 from llama_small.ablation.grid import Cell, make_grid
 from llama_small.ablation.preview import describe_cells, describe_grid, planned_cell
 from llama_small.ablation.rounds import rounds
@@ -23,6 +24,7 @@ from llama_small.comparison.trials import is_settled
 from llama_small.config.data_settings import DataSettings
 from llama_small.config.fields import flag_name
 from llama_small.config.grid_settings import GridSettings
+from llama_small.config.identity import release_of
 from llama_small.config.saved import values_from_config
 from llama_small.config.settings import RunSettings, names_in
 from llama_small.console import each_message_once, say
@@ -56,6 +58,8 @@ def report(runs: Sequence[str], out: Path | None, rank_by: str | None = None) ->
         return write_report(findings, out or Path(DEFAULT_RUNS, "report"))
     study = Study(first)
     record = study.saved
+    if not record["cells"]:
+        raise UserError(f"{first} has no cells yet.")
     if rank_by:
         question = record.get("question", {})
         if question.get("best_of"):
@@ -73,7 +77,17 @@ class _Sweep:
         self._settings = settings
         self._task = CellTask(settings.task, settings.task_data) if settings.task else None
         self._test = FinalTest(settings.test_data, asked[0].settings) if settings.test_data else None
-        self._grid = make_grid(asked, seeds, settings.nproc_per_node, study.earlier)
+        self._is_timed = bool(asked[0].settings.length.time)
+        if self._is_timed and settings.nproc_per_node > 1:
+            raise UserError("a grid times its cells in one process: drop --nproc-per-node, or --time.")
+        keeps_lengths = self._is_timed and not settings.dry_run
+        with (
+            study.measured_lengths()
+            if keeps_lengths
+            else nullcontext(study.saved.get("lengths", {})) as lengths
+        ):
+            timer = Timer(lengths, settings.jobs or 1)
+            self._grid = make_grid(asked, seeds, settings.nproc_per_node, study.earlier, timer)
         validation_sets = self._grid.settings[0].experiment.data.validation_sets
         named_source(settings.rank_by, [one.name for one in validation_sets if len(validation_sets) > 1])
         task = self._task.description if self._task else None
@@ -92,7 +106,7 @@ class _Sweep:
 
         unfinished = list(self._unfinished(cells).values())
         has_rounds = self._settings.best_of or self._settings.resolve
-        machine = share_machine(self._settings, cells if has_rounds else unfinished or cells)
+        machine = share_machine(self._settings, cells if has_rounds else unfinished or cells, self._is_timed)
         plan = describe_grid(self._grid, self._settings, unfinished, machine.jobs) + self._left_out(cells)
         if self._settings.dry_run:
             facts = [
@@ -121,12 +135,13 @@ class _Sweep:
         return self._study.record(self._grid, cells, self._question)
 
     def _judge(self, cells: list[Cell]) -> Findings:
-        return self._findings(self._record(cells))
+        record = self._record(cells)
+        self._score_task(record)
+        return self._study.findings(record)
 
-    def _findings(self, record: dict[str, Any]) -> Findings:
+    def _score_task(self, record: dict[str, Any]) -> None:
         if self._task:
             self._task.score(self._study, self._study.trials(record), self._grid)
-        return self._study.findings(record)
 
     def _left_out(self, cells: list[Cell]) -> str:
         folder = self._study.path / CELLS
@@ -141,7 +156,7 @@ class _Sweep:
         saved = self._study.saved
         record = saved | {"cells": {name: saved["cells"][name] for name in self._earlier}}
         record["question"] = vars(self._question)
-        release = self._study.trials(record)[0].config["versions"]["llama_small"]
+        release = release_of(self._study.trials(record)[0].config)
         news = f"Release {release} completed this study. Pass another --out to train it anew."
         if self._settings.dry_run:
             cells = [
@@ -154,9 +169,9 @@ class _Sweep:
 
     def _report(self, record: dict[str, Any]) -> Outcome:
         study = self._study
-        self._findings(record)
+        self._score_task(record)
         with study.locked():
-            findings = study.findings(record)  # Another command may have ended a cell meanwhile.
+            findings = study.findings(record)
             winner = findings.winner
             study.keep_best(winner)
             is_complete = all(trial.status not in ("unfinished", "not started") for trial in findings.trials)

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from llama_small.ablation import runner
 from llama_small.ablation.axes import expand
 from llama_small.ablation.grid import Earlier, make_grid
 from llama_small.ablation.rounds import rounds
@@ -19,6 +20,8 @@ from llama_small.config.grid_settings import GridSettings
 from llama_small.config.settings import Settings
 from llama_small.training.experiment import Experiment
 from llama_small.training.request import Request
+from llama_small.training.sampled_softmax import flops_per_token
+from llama_small.training.timing import Pace
 from tests.comparison.support import trial
 from tests.support import flags, make_documents, write_jsonl, write_records
 
@@ -82,6 +85,37 @@ def test_a_long_cell_has_the_regularization_that_it_would_have_alone(small):
     assert long.experiment.plan.weight_decay > short.experiment.plan.weight_decay
 
 
+def test_a_time_gives_slower_settings_fewer_steps_and_is_measured_once(small):
+    def pace(experiment, *_):
+        return Pace(experiment.architecture.dim / 320, flops_per_token(experiment.plan, 0))
+
+    values = small | {"max_steps": None, "time": "10m", "dim": [32, 64], "lr": [0.001, 0.01], "seeds": 1}
+    with (
+        mock.patch("llama_small.ablation.equal_time.measure_pace", side_effect=pace) as measure,
+        mock.patch("llama_small.ablation.runner.Runner.train"),
+    ):
+        ablate(**values)
+        steps = [cell["steps"] for cell in ablate(**values, dry_run=True).cells]
+    assert measure.call_count == 2
+    assert (steps[0], steps[2]) == (steps[1], steps[3])
+    assert steps[::2] == pytest.approx([6000, 3000], rel=0.1)
+
+
+@pytest.mark.parametrize(("dim", "batch_size", "jobs"), [(32, 8, 8), (1024, 1024, 2)])
+def test_small_cells_share_a_gpu(small, monkeypatch, dim, batch_size, jobs):
+    cells = make_grid(
+        *expand(small | {"dim": dim, "layers": 12, "batch_size": batch_size}, 20), 1, Earlier()
+    ).cells
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    monkeypatch.setattr("torch.get_num_threads", lambda: 16)
+    monkeypatch.setattr(runner, "choose_device", lambda name: "cuda")
+    monkeypatch.setattr(runner, "free_memory", lambda device: 80e9)
+    monkeypatch.setattr(runner, "_how_many_fit", lambda *arguments: 30)
+    machine = runner.share_machine(GridSettings(), cells, is_timed=False)
+    gpus = [machine.environment(job)["CUDA_VISIBLE_DEVICES"] for job in range(machine.jobs)]
+    assert gpus == ["4", "5"] * (jobs // 2)
+
+
 @pytest.fixture(scope="module")
 def mixed(small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
@@ -141,7 +175,7 @@ def test_best_of_and_resolve_train_their_rounds_and_the_same_command_trains_noth
     assert json.loads(command("report", "runs/study", "--json")[1]) == results
 
     with (
-        mock.patch("llama_small.run.upgrade.__version__", "9.0"),
+        mock.patch("llama_small.config.identity.__version__", "9.0"),
         mock.patch.dict("llama_small.config.source_hashes.SOURCE_HASHES", {"model/llama.py": "newer"}),
     ):
         for more, is_done in [([], True), (["--resolve", "0.5"], False)]:
