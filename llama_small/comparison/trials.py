@@ -60,7 +60,7 @@ class Trial:
     @property
     def sources(self) -> list[str]:
         """Of its validation text, if there are several."""
-        names = next(reversed(self.having("val_loss")), {})
+        names: dict[str, Any] = next(reversed(self.having("val_loss")), {})
         return [name.removeprefix("val_loss/") for name in names if name.startswith("val_loss/")]
 
     @property
