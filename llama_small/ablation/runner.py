@@ -98,8 +98,7 @@ class Runner:
         study = self._study
         idle = list(self._workers)
         running: dict[Future[int], _Claimed] = {}
-        # Seed by seed, so that a stopped grid can be compared; the longest first, so that jobs end together.
-        free = _claim_in_turn(study, sorted(cells, key=lambda name: (cells[name].seed, -cells[name].flop)))
+        free = _claim_in_turn(study, sorted(cells, key=lambda name: _turn(cells[name])))
         steps = {name: _steps_done(study, name) for name in cells}
         total = sum(cell.experiment.plan.steps for cell in cells.values())
         with (
@@ -138,6 +137,14 @@ class Runner:
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
+
+
+def _turn(cell: Cell) -> tuple[int, str, float]:
+    """Seed by seed, so that a stopped grid can be compared. Another variant costs a new process.
+
+    The longest go first, so that the jobs end together.
+    """
+    return cell.seed, cell.experiment.plan.variant, -cell.flop
 
 
 def _claim_in_turn(study: Study, names: Iterable[str]) -> Iterator[tuple[str, filelock.BaseFileLock]]:
