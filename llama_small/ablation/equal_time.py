@@ -37,8 +37,6 @@ class Timer:
     def fixed(self, request: Request) -> Settings:
         """Its settings, with ordinary flags in place of --time."""
         settings = request.settings
-        if not settings.length.time:
-            return settings
         key = _speed_key(request)
         if key not in self.lengths:
             threads = torch.get_num_threads()
@@ -89,7 +87,9 @@ def _measured_length(request: Request) -> dict[str, Any]:
         pace = measure_pace(
             experiment, hardware, layout, choose_micro_batch(plan, execution, hardware, layout)
         )
-    flags |= {"batch_size": plan.batch_size, "compile": hardware.compiles}
+    flags["batch_size"] = plan.batch_size
+    if hardware.compiles:
+        flags["compile"] = True
     steps = plan.steps
     for _ in range(3):  # Validation's share depends on the length.
         trial = experiment.with_settings(with_flags(**flags, max_steps=steps))

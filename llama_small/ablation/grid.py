@@ -2,9 +2,12 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from llama_small.ablation.axes import Asked
 from llama_small.ablation.equal_time import Timer
@@ -16,6 +19,8 @@ from llama_small.config.plan import Size
 from llama_small.config.settings import LENGTH_SETTINGS, Settings
 from llama_small.data.dataset import Dataset, validation_tokens
 from llama_small.errors import UserError
+from llama_small.execution.compiling import is_worth_compiling
+from llama_small.execution.hardware import choose_device
 from llama_small.parallel.choice import check_layout
 from llama_small.training.cadence import Cadence
 from llama_small.training.experiment import Experiment
@@ -60,8 +65,9 @@ class Cell:
         plan = self.experiment.plan
         return plan.tokens * flops_per_token(plan, 0)
 
-    def with_seed(self, seed: int) -> "Cell":
-        settings = Settings.of(**self.experiment.settings.flat() | {"seed": seed})
+    def with_flags(self, **flags: Any) -> "Cell":
+        """They must name no other data, base or own code."""
+        settings = Settings.of(**self.experiment.settings.flat() | flags)
         return replace(self, experiment=self.experiment.with_settings(settings))
 
 
@@ -75,7 +81,7 @@ class Grid:
 
     @property
     def cells(self) -> list[Cell]:
-        return [setting.with_seed(seed) for seed in self.seeds for setting in self.settings]
+        return [setting.with_flags(seed=seed) for seed in self.seeds for setting in self.settings]
 
     def seed_at(self, index: int) -> int:
         """After those that were asked for, the seeds count on."""
@@ -95,7 +101,8 @@ def make_grid(
     inputs = _Inputs()
     for point, settings in asked:  # Whatever the flags alone get wrong comes out before any tokenizing.
         inputs.check(point, settings, processes)
-    if timer:
+    is_timed = bool(asked[0].settings.length.time)
+    if timer and is_timed:
         asked = [Asked(point, timer.fixed(inputs.request(settings))) for point, settings in asked]
     unpinned = [(point, inputs.experiment(settings)) for point, settings in asked]
     _refuse_other_validation(unpinned)
@@ -107,13 +114,16 @@ def make_grid(
         for point, loose in unpinned:
             experiment = inputs.experiment(_pinned(loose, reference, seeds[0], "weights" in axes))
             try:
-                cell = cells.setdefault(experiment.identity, Cell(_with_a_curve(experiment), []))
+                cell = cells.setdefault(experiment.identity, Cell(experiment, []))
             except WarmupError as error:
                 skipped.append((point, error.reason))
                 continue
             if point not in cell.points:
                 cell.points.append(point)
-        return Grid(axes, seeds, reference, list(cells.values()), skipped)
+        settings = [_with_a_curve(cell) for cell in cells.values()]
+        if not is_timed:  # There, the steps were measured with or without compiling.
+            settings = _compiled_where_it_repays(settings, len(seeds))
+        return Grid(axes, seeds, reference, settings, skipped)
 
     # Added values must leave the earlier cells as they are. A grid that shares none starts afresh.
     for grid in map(grid_for, earlier.references):
@@ -202,12 +212,31 @@ def _pinned(experiment: Experiment, reference: Reference, seed: int, mixtures_di
     return Settings.of(**values)
 
 
-def _with_a_curve(experiment: Experiment) -> Experiment:
+def _with_a_curve(cell: Cell) -> Cell:
     """By itself, a short run would validate only at its end."""
-    settings = experiment.settings
+    experiment = cell.experiment
     data = experiment.data
-    cadence = Cadence.of(experiment.plan, settings, data.size.tokens, validation_tokens(data))
-    if settings.run.eval_every or cadence.validation_count() >= FEWEST_VALIDATIONS:
-        return experiment
-    interval = math.ceil(experiment.plan.steps / FEWEST_VALIDATIONS)
-    return experiment.with_settings(Settings.of(**settings.flat() | {"eval_every": interval}))
+    cadence = Cadence.of(experiment.plan, experiment.settings, data.size.tokens, validation_tokens(data))
+    if experiment.settings.run.eval_every or cadence.validation_count() >= FEWEST_VALIDATIONS:
+        return cell
+    return cell.with_flags(eval_every=math.ceil(experiment.plan.steps / FEWEST_VALIDATIONS))
+
+
+def _compiled_where_it_repays(settings: list[Cell], seeds: int) -> list[Cell]:
+    """A job reuses its compiled code for all cells of one shape, so their steps repay it together."""
+
+    def shape(cell: Cell) -> object:
+        plan = cell.experiment.plan
+        return plan.architecture, plan.batch_size, plan.variant, plan.lora
+
+    steps = Counter[object]()
+    for cell in settings:
+        steps[shape(cell)] += seeds * cell.experiment.plan.steps
+
+    def decided(cell: Cell) -> Cell:
+        execution = cell.experiment.settings.execution
+        together = replace(cell.experiment.plan, steps=steps[shape(cell)])
+        repays = is_worth_compiling(together, torch.device(choose_device(execution.device)))
+        return cell.with_flags(compile=True) if execution.compile is None and repays else cell
+
+    return list(map(decided, settings))

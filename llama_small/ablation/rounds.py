@@ -30,7 +30,7 @@ def rounds(
             for cell in candidates:
                 name = str(cell.points[0])
                 if index < counts[name] and (index, name) not in made:
-                    made[index, name] = cell.with_seed(grid.seed_at(spent_seeds + index))
+                    made[index, name] = cell.with_flags(seed=grid.seed_at(spent_seeds + index))
         cells = [*choosing, *made.values()]
         yield cells
         if not settings.resolve:

@@ -131,6 +131,18 @@ def test_length_changes_no_batch_or_learning_rate_and_a_later_axis_keeps_them(sm
     assert grid_of(unrelated, 1, earlier).reference == grid_of(unrelated, 1).reference
 
 
+def test_cells_of_one_shape_are_compiled_if_together_they_repay_it(small):
+    values = small | {"compile": None, "max_steps": None, "max_tokens": 2e6, "layers": [1, 2]}
+    assert [cell.experiment.settings.execution.compile for cell in grid_of(values, 3).settings] == [
+        None,
+        True,
+    ]
+    assert not any(cell.experiment.settings.execution.compile for cell in grid_of(values, 1).settings)
+    assert not any(
+        c.experiment.settings.execution.compile for c in grid_of(values | {"compile": False}, 3).settings
+    )
+
+
 def test_the_plan_names_twins_skips_and_mostly_warmup_and_trains_nothing(command, small):
     axes = {"max_steps": [10, 20], "warmup": ["0", "2", "10%", "12"]}
     code, output, _ = command("ablate", *flags(small | axes, dry_run=True, out="study"))
