@@ -19,6 +19,8 @@ def throughput(workload: Workload, batch_size: int | None, peer_tokens_per_pass:
     for tokens in peer_tokens_per_pass or ([32_768] if on_gpu else [1024, 2048]):
         rows = min(batch_size, max(1, tokens // model.seq_len))
         peer = workload.peer(steps * batch_size * model.seq_len, batch_size, rows)
-        peer_rates.append(show(f"transformers, {rows} rows a pass", peer))
-    ours = workload.ours(recipe="llama", batch_size=batch_size, max_steps=steps, log_every=1, val_bytes=8192)
+        peer_rates.append(show(f"transformers, {rows} sequences at once", peer))
+    # A run of so few steps wouldn't be compiled by default.
+    brief = {"max_steps": steps, "log_every": 1, "val_bytes": 8192, "compile": True}
+    ours = workload.ours(recipe="llama", batch_size=batch_size, **brief)
     report("ratio", f"{show('llama_small --recipe llama', ours) / max(peer_rates):.2f}x")

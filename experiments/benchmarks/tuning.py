@@ -11,24 +11,13 @@ from workloads import HUB_MODEL, machine, script
 from llama_small.config.fields import as_arguments
 
 STEPS = 4  # The first is left out on both sides.
-# In another process, since it imports torch.
-WRITE_STEPS = """
-import json, sys
-from llama_small.config.settings import Settings
-from llama_small.model.stored import StoredModel
-from llama_small.training.experiment import Experiment, open_data
-settings = Settings.of(**json.loads(sys.argv[1]))
-data = open_data(settings, base := StoredModel(settings.base))
-batches = map(data.batches(Experiment(settings, base, data).plan), range(settings.length.max_steps))
-print(json.dumps([[(x[:n].tolist(), y[:n].tolist()) for x, y, n in zip(*batch)] for batch in batches]))
-"""
 
 
 def fine_tuning(examples: str | None, peer_rows: list[int]) -> None:
     if not examples:
         sys.exit("--suite finetune needs --examples FILE")
     values = {"model": HUB_MODEL, "data": examples, "max_steps": STEPS, "val_documents": 4, "log_every": 1}
-    steps = timed([sys.executable, "-c", WRITE_STEPS, json.dumps(values)]).output
+    steps = script("device_cases.py", "examples_of_steps", json.dumps({"values": values})).output
     tokens = sum(len(ids) for step in steps[1:] for ids, _ in step)
     for lora in (True, False):
         print(f"{'LoRA' if lora else 'Full'} fine-tuning of {HUB_MODEL}, over {tokens:,} tokens")
@@ -43,7 +32,7 @@ def fine_tuning(examples: str | None, peer_rows: list[int]) -> None:
                     f"transformers, {rows} a pass",
                     f"{rates[-1]:,.0f} tokens/s, {peer.peak_bytes / 1e9:.2f} GB",
                 )
-            flags = as_arguments(values | {"lora": lora, "out": f"{folder}/run"})
+            flags = as_arguments(values | {"lora": lora, "compile": True, "out": f"{folder}/run"})
             ours = timed([*LLAMA_SMALL, "finetune", *flags, "--json"])
             events = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
             times = [event["time"] for event in events if "loss" in event]
