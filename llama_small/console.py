@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
@@ -57,6 +57,19 @@ def some(names: Sequence[str], shown: int = 3) -> str:
 
 def duration(seconds: float) -> str:
     return str(tqdm.format_interval(seconds))
+
+
+def aligned(rows: Sequence[Sequence[str]], text_columns: Container[int] = (0,)) -> str:
+    """A table, with text to the left of its column and figures to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = [
+            cell.ljust(widths[column]) if column in text_columns else cell.rjust(widths[column])
+            for column, cell in enumerate(row)
+        ]
+        lines.append("  ".join(cells).rstrip())
+    return printable("\n".join(lines))
 
 
 class Progress:

@@ -11,7 +11,9 @@ def data_parallel_speed(workload: Workload) -> None:
     print(f"Data parallel, {workload}, batch 128")
     rates = []
     for ranks in (1, 2):
-        rates.append(workload.ours(torchrun(ranks), ONE_THREAD, max_steps=4, compile=True, **BRIEF).tokens_per_second)
+        rates.append(
+            workload.ours(torchrun(ranks), ONE_THREAD, max_steps=4, compile=True, **BRIEF).tokens_per_second
+        )
         report(f"{ranks} x one thread", f"{rates[-1]:,.0f} tokens/s")
     report("ratio", f"{rates[1] / rates[0]:.2f}x")
 

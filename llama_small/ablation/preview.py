@@ -5,10 +5,9 @@ from typing import Any
 
 from llama_small.ablation.grid import PINNED, Cell, Grid
 from llama_small.comparison.labels import label, plural, value_text
-from llama_small.comparison.results import aligned
 from llama_small.config.fields import flag_name
 from llama_small.config.grid_settings import GridSettings
-from llama_small.console import short
+from llama_small.console import aligned, short
 
 
 def describe_grid(grid: Grid, settings: GridSettings, unfinished: list[Cell], jobs: int) -> str:

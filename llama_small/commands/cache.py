@@ -1,4 +1,4 @@
-"""Show the token cache's place and size, or clear it. Runs and models don't depend on it."""
+"""Show the token cache's place and size, or clear it. What it holds is made again when needed."""
 
 import json
 from collections.abc import Sequence

@@ -9,7 +9,7 @@ from llama_small.config.data_settings import READING_SETTINGS, DataSettings
 from llama_small.config.execution_settings import ExecutionSettings
 from llama_small.config.generation_settings import LIKELIHOOD_TASKS, GenerationSettings, ScoringSettings
 from llama_small.config.settings import ModelSettings
-from llama_small.console import printable
+from llama_small.console import aligned, printable
 from llama_small.evaluation.tasks.answers import TASKS
 from llama_small.process import importing
 
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str]) -> None:
     elif is_one_model and flags["task"] not in LIKELIHOOD_TASKS:
         print(printable(_lists(records[0])))
     else:
-        print(printable(_table(_rows(records))))
+        print(_table(_rows(records)))
 
 
 def _parser() -> Parser:
@@ -99,13 +99,10 @@ def _table(rows: list[Record]) -> str:
     # Only snapshots have a step, and it belongs beside the model.
     widest = max(rows, key=len)
     cells = [_cells(row) for row in rows]
-    columns = []
-    for label in dict.fromkeys(label for row in [_cells(widest), *cells] for label in row):
-        column = [label, *(row.get(label, "") for row in cells)]
-        align = str.ljust if label in LEFT_ALIGNED else str.rjust
-        width = max(map(len, column))
-        columns.append([align(cell, width) for cell in column])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+    labels = list(dict.fromkeys(label for row in [_cells(widest), *cells] for label in row))
+    text_columns = [column for column, label in enumerate(labels) if label in LEFT_ALIGNED]
+    body = [[row.get(label, "") for label in labels] for row in cells]
+    return aligned([labels, *body], text_columns)
 
 
 def _naming(record: Record) -> Record:

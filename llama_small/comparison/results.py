@@ -12,19 +12,9 @@ from llama_small.comparison.intervals import Interval
 from llama_small.comparison.labels import shareable
 from llama_small.comparison.trials import Trial
 from llama_small.comparison.verdict import Verdict, amount
-from llama_small.console import printable, short
+from llama_small.console import aligned, printable, short
 
 Place = Callable[[str], str]  # rewrites a path
-
-
-def aligned(rows: list[list[str]], text_column: int = 0) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
-        cells[text_column] = row[text_column].ljust(widths[text_column])
-        lines.append("  ".join(cells).rstrip())
-    return printable("\n".join(lines))
 
 
 def ranking_rows(findings: Findings) -> list[list[str]]:
@@ -54,7 +44,7 @@ def ranking_rows(findings: Findings) -> list[list[str]]:
 
 
 def as_text(findings: Findings, verdict: Verdict) -> str:
-    table = aligned(ranking_rows(findings), 1)
+    table = aligned(ranking_rows(findings), text_columns=[1])
     paragraphs = [
         verdict.subject,
         table,

@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from llama_small.errors import UserError
 from llama_small.tokenizer.interface import CONTEXT_CHARS, UNJOINED_CONTEXT
 from llama_small.tokenizer.json_tokenizer import JsonTokenizer
+from llama_small.tokenizer.turns import text_of
 
 Messages = Sequence[Mapping[str, str]]
 # Put inside a "</s>" that a message holds. Encoding breaks there, so that the marker stays text.
@@ -194,7 +195,8 @@ class Chat:
     def _as_text(self, message: Mapping[str, str]) -> dict[str, str]:
         fields = {k: self._marker.sub(lambda m: m[0][0] + BREAK + m[0][1:], v) for k, v in message.items()}
         if fields.get("input") and not self._reads_input:
-            fields["content"] += "\n\n" + fields.pop("input")
+            fields["content"] = text_of(fields)
+            del fields["input"]
         return fields
 
 
