@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from llama_small import __version__
 from llama_small.commands.running import leave, run_command
 from llama_small.errors import UserError
 
@@ -13,7 +14,7 @@ COMMANDS = {
     "ablate": ("llama_small.commands.ablate", "train a grid of settings, and say which differences are real"),
     "report": ("llama_small.commands.report", "compare any runs in the same way"),
     "generate": ("llama_small.commands.generate", "continue prompts, or chat"),
-    "evaluate": ("llama_small.commands.evaluate", "score a model on text or on checked answers"),
+    "evaluate": ("llama_small.commands.evaluate", "score models on text, or on a task's questions"),
     "export": ("llama_small.commands.export", "write a GGUF file for llama.cpp"),
     "prepare": ("llama_small.commands.prepare", "tokenize a corpus ahead of time, and describe it"),
     "tokenizer": ("llama_small.commands.tokenizer", "train a SentencePiece model to keep"),
@@ -26,7 +27,9 @@ def dispatch(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0] in ("-h", "--help"):
         print("usage: llama-small COMMAND [flags]\n")
         print("\n".join(f"  {name:<11}{purpose}" for name, (_, purpose) in COMMANDS.items()))
-        print("\n`llama-small COMMAND --help` lists a command's flags.")
+        print("\n`llama-small COMMAND --help` lists a command's flags, and --version gives the release.")
+    elif arguments[0] == "--version":
+        print(f"llama_small {__version__}")
     elif arguments[0] in COMMANDS:
         importlib.import_module(COMMANDS[arguments[0]][0]).main(arguments[1:])
     else:

@@ -41,7 +41,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _parser() -> Parser:
-    parser = Parser("evaluate MODEL...", __doc__)
+    parser = Parser("evaluate", __doc__, "MODEL...")
     parser.add_argument(
         "models",
         nargs="+",

@@ -11,7 +11,7 @@ from llama_small.process import importing
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("export MODEL", __doc__)
+    parser = Parser("export", __doc__, "MODEL")
     parser.add_model()
     parser.add_argument("--gguf", required=True, metavar="PATH", help="the new file")
     parser.add_argument("--type", choices=GGUF_TYPES, default="f16", help="of the matrices (default: f16)")

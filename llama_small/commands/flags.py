@@ -8,10 +8,25 @@ from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from llama_small.config import fields
+from llama_small.config.own_code import OneOfOrOwn
 from llama_small.errors import UserError
 from llama_small.locations import without_secrets
 
 METAVARS: dict[Any, str] = {fields.path: "PATH", str: "NAME", fields.text: "TEXT"}
+EXAMPLES = {
+    "train": "--data corpus/ --time 10m --out runs/mine",
+    "finetune": "--model runs/mine --data instructions.json --lora",
+    "ablate": "--data corpus/ --max-tokens 1M --scheduler cosine linear",
+    "report": "base=runs/before mine=runs/after",
+    "generate": 'runs/mine --prompt "Once upon a time"',
+    "evaluate": "runs/mine --data test.txt",
+    "export": "runs/mine --gguf mine.gguf",
+    "prepare": "--data corpus/",
+    "tokenizer": "--data corpus/ --vocab-size 8192 --out tokenizer.model",
+    "game24": "--out puzzles/",
+    "cache": "--clear",
+    "ablate finetune": "--model runs/mine --data instructions.json --lr 1e-4 1e-3",
+}
 _OFF: dict[str, Any] = {"action": "store_const", "const": [False], "help": argparse.SUPPRESS}
 
 
@@ -23,10 +38,11 @@ class _Switches(argparse.Action):
 class Parser(argparse.ArgumentParser):
     """Only the flags that were given are parsed into values, and a mistake is one line."""
 
-    def __init__(self, command: str, description: str | None) -> None:
+    def __init__(self, command: str, description: str | None, operands: str = "") -> None:
+        usage = " ".join(filter(None, ["%(prog)s", operands, "[flags]"]))
         super().__init__(
             f"llama-small {command}",
-            usage="%(prog)s [flags]",
+            usage=f"{usage}\nexample: %(prog)s {EXAMPLES[command]}",
             description=description,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
@@ -52,6 +68,8 @@ class Parser(argparse.ArgumentParser):
                 group.add_argument(fields.flag_name(f"no_{field.name}"), dest=field.name, **_OFF)
             elif parse is fields.switch:
                 options["action"] = argparse.BooleanOptionalAction
+            elif isinstance(parse, OneOfOrOwn):
+                options["metavar"] = "|".join([*parse.choices, "FILE.py:NAME"])
             elif isinstance(parse, fields.OneOf):
                 options["metavar"] = "|".join(parse.choices)
             else:

@@ -49,7 +49,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _parser() -> Parser:
-    parser = Parser("generate MODEL", __doc__)
+    parser = Parser("generate", __doc__, "MODEL")
     parser.add_model()
     parser.add_argument(
         "--prompt", nargs="+", action="extend", default=[], metavar="TEXT", help="one or several"

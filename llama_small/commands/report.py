@@ -9,7 +9,7 @@ from llama_small.process import importing
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("report RUN...", __doc__)
+    parser = Parser("report", __doc__, "RUN...")
     parser.add_argument(
         "runs", nargs="+", metavar="RUN", help="runs, folders of runs, or one study; NAME=RUN names one"
     )

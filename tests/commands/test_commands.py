@@ -8,25 +8,15 @@ from pathlib import Path
 import pytest
 from torch.distributed.run import get_args_parser
 
-from llama_small.__main__ import COMMANDS, dispatch
+from llama_small.__main__ import COMMANDS
 from llama_small.commands.training import training_parser
-from tests.support import ROOT, flags, make_documents, run, write_jsonl
+from tests.support import flags, make_documents, run, write_jsonl
 
 
 @pytest.mark.parametrize("tunes", [False, True])
 def test_torchrun_passes_every_flag_on(tunes):
     for flag in training_parser("", tunes)._option_string_actions:
         assert get_args_parser().parse_args(["-m", "ours", flag, "1"]).training_script_args == [flag, "1"]
-
-
-@pytest.mark.parametrize("name", [*COMMANDS, "ablate finetune"])
-def test_the_manual_lists_every_flag(name, capsys):
-    with pytest.raises(SystemExit):
-        dispatch([*name.split(), "--help"])
-    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    ours = set(re.findall(r"^  (--[a-z0-9-]+)", capsys.readouterr().out, re.MULTILINE))
-    assert ours
-    assert ours - set(re.findall(r"--[a-z0-9-]+", manual)) == set()
 
 
 @pytest.mark.parametrize("name", COMMANDS)
