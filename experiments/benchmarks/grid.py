@@ -1,28 +1,49 @@
-"""`ablate.sh` against a shell loop of torchrun over the same cells."""
+"""`ablate.sh` against the same cells' own commands, one for each core at a time, as `xargs -P` runs them."""
 
 import shlex
+import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from timing import LLAMA_SMALL, report, timed
+from timing import report, timed
+
+from llama_small.process import usable_cores
 
 ABLATE = Path(__file__).parent.parent / "ablate.sh"
 
 
 def grid() -> None:
-    print("The grid of ablate.sh, with its report, against a loop of torchrun")
+    print("The grid of ablate.sh, with its report, against its cells' commands in parallel")
     with tempfile.TemporaryDirectory() as folder:
-        # Compiled code depends on the number of threads, so each side warms a cache of its own.
-        brief = ["--epochs", 0.05, "--warmup", 0, "--seeds", 1, "--out", f"{folder}/warm", "--json"]
-        timed(_launched(timed([ABLATE, *brief]).output["cells"][0], f"{folder}/warm-loop"))
+        # Both sides find the tokens and the compiled code in their caches.
+        brief = [
+            "--epochs",
+            0.05,
+            "--warmup",
+            0,
+            "--seeds",
+            1,
+            "--compile",
+            "--out",
+            f"{folder}/warm",
+            "--json",
+        ]
+        timed([ABLATE, *brief])
         ours = timed([ABLATE, "--out", f"{folder}/study", "--json"])
         cells = ours.output["cells"]
         report(f"ablate.sh, {len(cells)} cells", f"{ours.seconds:.0f} s")
-        loop = sum(timed(_launched(cell, f"{folder}/{index}")).seconds for index, cell in enumerate(cells))
-    report("loop", f"{loop:.0f} s")
-    report("ratio", f"{loop / ours.seconds:.2f}x sooner")
+        commands = [_alone(cell, f"{folder}/{index}") for index, cell in enumerate(cells)]
+        began = time.time()
+        with ThreadPoolExecutor(usable_cores()) as jobs:
+            list(jobs.map(lambda command: timed(command, {"OMP_NUM_THREADS": "1"}), commands))
+        parallel = time.time() - began
+    report("commands in parallel", f"{parallel:.0f} s")
+    report("ratio", f"{parallel / ours.seconds:.2f}x sooner")
 
 
-def _launched(cell: dict[str, str], out: str) -> list[str]:
-    launcher, *arguments = shlex.split(cell["command"])
-    return [str(Path(LLAMA_SMALL[0]).with_name(launcher)), *arguments, "--out", out, "--json"]
+def _alone(cell: dict[str, str], out: str) -> list[str]:
+    """Without torchrun, which one process doesn't need."""
+    _, *arguments = shlex.split(cell["command"])
+    return [sys.executable, *arguments, "--out", out, "--json"]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from llama_small.comparison.labels import Point, value_texts
@@ -38,7 +39,7 @@ def expand(flags: dict[str, Any], seed_count: int | None) -> tuple[list[Asked], 
 def _values(name: str, given: Any) -> list[Any]:
     if name not in AXES:
         return [given]
-    values = list(given) if isinstance(given, list | tuple | range) else [given]
+    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if name == "weights":
         return _mixtures(values)
     if not values:

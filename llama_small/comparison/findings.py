@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -92,7 +93,7 @@ class Findings:
     def judged(self) -> list[Trial]:
         return [trial for setting in self.ranked for trial in setting.finished]
 
-    @property
+    @cached_property
     def sources(self) -> list[str]:
         return sources_of(self.judged)
 

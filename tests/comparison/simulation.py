@@ -1,6 +1,13 @@
-"""Thousands of made-up grids at once. `python -m tests.comparison.simulation` prints the manual's tables."""
+"""Thousands of grids with a known truth at once. These print the manual's tables:
+
+python -m tests.comparison.simulation          # made-up scores
+python -m tests.comparison.simulation STUDY    # real ones, from a study of two settings with many seeds
+"""
 
 import itertools
+import json
+import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -72,7 +79,17 @@ def power(settings, seeds, lead, grids):
     return found[0].mean(), found.all(0).mean()
 
 
-if __name__ == "__main__":
+def dealt(pools, settings_from, seeds, grids):
+    """Grids with no real difference, from real runs. No grid has a run twice."""
+    generator = np.random.default_rng(0)
+    parts = []
+    for pool, settings in zip(pools, settings_from, strict=True):
+        shuffled = generator.permuted(np.tile(pool - pool.mean(), (grids, 1)), axis=1)
+        parts.append(shuffled[:, : settings * seeds].reshape(grids, settings, seeds))
+    return np.concatenate(parts, axis=1)
+
+
+def print_made_up():
     print("False claims at 3 seeds, at 3, 4, 5, 7 and 10, and at every count from 2 to 20")
     for name, deviations in GRIDS.items():
         scores = draw(deviations, 20, 10_000 if len(deviations) < 16 else 3000)
@@ -80,3 +97,21 @@ if __name__ == "__main__":
     print("Power against one other setting, and against all")
     for case in LEADS:
         print(case, *(f"{share:.0%}" for share in power(*case, 4000)))
+
+
+def print_real(study):
+    cells = json.loads(Path(study, "results.json").read_text())["cells"]
+    pools = [np.array([cell["best_val_loss"] for cell in cells if cell["rank"] == rank]) for rank in (1, 2)]
+    pools.sort(key=np.std)
+    print("Deviations", *(f"{pool.std(ddof=1):.4f}" for pool in pools))
+    print("Quiet and noisy settings, and false claims at 3 seeds, and at 3, 4, 5, 7 and 10")
+    for settings_from in [(2, 0), (4, 0), (0, 2), (0, 4), (1, 1), (3, 1), (4, 4)]:
+        scores = dealt(pools, settings_from, 10, 4000)
+        print(settings_from, *(f"{false_claims(scores, looks):.1%}" for looks in ([3], ADVISED_LOOKS)))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        print_real(sys.argv[1])
+    else:
+        print_made_up()
