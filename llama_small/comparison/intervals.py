@@ -11,8 +11,12 @@ from scipy import special
 
 # The chance of a false claim that a report on n seeds may take is this over n - 2. Reports that share most of
 # their seeds mostly err together, so all of them stay under 5%.
-ERROR_RATE = 0.015
+ERROR_RATE = 0.018
 ERROR_RATE_OF_TWO_SEEDS = 0.003
+# Of that, what goes to intervals that borrow the other settings' noise, and to those that use a pair's alone.
+# The rest is held back, since a noisy setting can look quiet by chance.
+POOLED_SHARE = 0.7
+ALONE_SHARE = 0.1
 # A setting with this many times the median variance says nothing about the noise of the others.
 MOST_POOLED_RATIO = 20
 POWER = 0.8
@@ -37,6 +41,7 @@ class Noise:
     def __init__(self, scores: np.ndarray, resolution: float = ROUNDING) -> None:
         """Scores that are closer than `resolution` may be equal by chance."""
         self._scores = scores
+        self._resolution = resolution
         *_, settings, self._seeds = scores.shape
         residuals = scores - scores.mean(-1, keepdims=True)
         residuals -= residuals.mean(-2, keepdims=True)  # What a seed does to all settings is no noise.
@@ -57,40 +62,45 @@ class Noise:
         worth = np.clip(np.minimum(by_size, by_groups), min(2, (settings - 1) / 2), settings - 1)
         self._pooled_freedom = np.maximum(worth, 1) * (self._seeds - 1)
 
-    def margin(self, pairs: Pairs, claims: int, seeds: int | np.ndarray | None = None) -> np.ndarray:
-        """Of the mean of first minus second. Given `seeds`, a difference that so many would likely show."""
-        variance, freedom = self._variance(pairs)
-        if seeds is None:
-            return np.asarray(_multiple(self._seeds, freedom, claims) * np.sqrt(variance / self._seeds))
-        freedom = freedom * (seeds - 1) / (self._seeds - 1)
-        multiple = _multiple(seeds, freedom, claims)
-        # The margin is itself an estimate, and its scatter adds to that of the difference.
-        scatter = np.sqrt(1 + multiple**2 / (2 * freedom))
-        return np.asarray((multiple + special.ndtri(POWER) * scatter) * np.sqrt(variance / seeds))
+    def margin(self, pairs: Pairs, claims: int, planned: np.ndarray | None = None) -> np.ndarray:
+        """Of the mean of first minus second. For `planned` numbers of seeds, what they would likely show."""
+        first, second = np.transpose(pairs)
+        differences = (self._scores[..., first, :] - self._scores[..., second, :]).mean(-2)
+        alone = np.maximum(differences.var(-1, ddof=1), self._resolution**2)
+        variance, freedom = self._with_pool(pairs, alone)
+        seeds = self._seeds if planned is None else planned
+        if planned is None and seeds == 2:  # Two seeds can't show which setting is noisy, so any may be.
+            return np.asarray(-special.stdtrit(1, ERROR_RATE_OF_TWO_SEEDS / 2) * np.sqrt(variance / 2))
 
-    def _variance(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
-        """And its degrees of freedom. No pair counts as quieter than the pool: few seeds can't show that."""
+        def width(variance: np.ndarray, freedom: np.ndarray | int, share: float) -> np.ndarray:
+            tail = share * ERROR_RATE / (seeds - 2) / claims / 2
+            if planned is None:
+                return np.asarray(-special.stdtrit(freedom, tail) * np.sqrt(variance / seeds))
+            # A variance from few seeds is more often too low than too high.
+            variance = variance * freedom / special.chdtri(freedom, 0.5)
+            later_freedom = freedom * (seeds - 1) / (self._seeds - 1)
+            multiple = -special.stdtrit(later_freedom, tail)
+            scatter = np.sqrt(1 + multiple**2 / (2 * later_freedom))  # of the difference and of its margin
+            return np.asarray((multiple + special.ndtri(POWER) * scatter) * np.sqrt(variance / seeds))
+
+        if self.own.shape[-1] == 2:  # There is nothing to borrow from.
+            return width(alone, self._seeds - 1, 1)
+        return np.minimum(width(variance, freedom, POOLED_SHARE), width(alone, self._seeds - 1, ALONE_SHARE))
+
+    def _with_pool(self, pairs: Pairs, alone: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A variance that is never below the pool's, and its degrees of freedom."""
         first, second = np.transpose(pairs)
         own = np.maximum(self.own[..., first], self.own[..., second])
         variance = np.maximum(own, self.pooled[..., None]).mean(-1)
         # What averaging leaves of independent noise. Pairs may share a setting.
         weights = np.bincount([*first, *second], [1] * len(pairs) + [-1] * len(pairs)) / len(pairs)
-        share = max((weights**2).sum() / 2, ROUNDING)
+        left = max((weights**2).sum() / 2, ROUNDING)
         if len(pairs) > 1:  # A seed may move all of the pairs alike.
-            averages = (self._scores[..., first, :] - self._scores[..., second, :]).mean(-2)
-            variance = np.maximum(variance, averages.var(-1, ddof=1) / share)
+            variance = np.maximum(variance, alone / left)
         # Welch and Satterthwaite's: what exceeds the pool is known from these seeds alone.
         own_freedom = self._seeds - 1
         doubt = self.pooled**2 / self._pooled_freedom + (variance - self.pooled) ** 2 / own_freedom
-        return share * variance, np.clip(variance**2 / doubt, own_freedom, self._pooled_freedom)
-
-
-def _multiple(seeds: int | np.ndarray, freedom: np.ndarray, claims: int) -> np.ndarray:
-    """Standard errors in a margin."""
-    # Two seeds can't show which setting is noisy, so any of them may be, with nothing to learn from the rest.
-    of_two_seeds = -special.stdtrit(1, ERROR_RATE_OF_TWO_SEEDS / 2)
-    error_rate = ERROR_RATE / np.maximum(seeds - 2, 1) / claims
-    return np.where(seeds == 2, of_two_seeds, -special.stdtrit(freedom, error_rate / 2))
+        return left * variance, np.clip(variance**2 / doubt, own_freedom, self._pooled_freedom)
 
 
 class Comparison:

@@ -38,6 +38,10 @@ def amount(interval: Interval) -> str:
     return f"{value:.{digits}f} ({value - margin:.{digits}f} to {value + margin:.{digits}f})"
 
 
+def _listed(labels: list[str]) -> str:
+    return "; ".join(labels) if len(labels) <= 3 else plural(len(labels), "setting")
+
+
 def _subject(findings: Findings) -> str:
     trials = findings.judged
     if not trials:
@@ -156,7 +160,7 @@ def _resolution(findings: Findings) -> list[str]:
         return []
     if unresolved := findings.unresolved(distance):
         return [
-            f"Not resolved to {distance:g}: {'; '.join(setting.label for setting in unresolved)}. "
+            f"Not resolved to {distance:g}: {_listed([setting.label for setting in unresolved])}. "
             "If all runs have finished, raise --max-seeds."
         ]
     return [f"Resolved: every other ranked setting has lost to the first, or is within {distance:g} of it."]
@@ -197,7 +201,7 @@ def _choices(findings: Findings) -> list[str]:
     for axis in axes:
         for edge in ("lowest", "highest"):
             if at_edge := [label(choice.setting) for choice in findings.choices if choice.edge(axis) == edge]:
-                settings = "every setting" if len(at_edge) == len(findings.choices) else "; ".join(at_edge)
+                settings = "every setting" if len(at_edge) == len(findings.choices) else _listed(at_edge)
                 notes.append(
                     f"The best {flag_name(axis)} is at the edge of the list, the {edge} tried, "
                     f"for {settings}. Add a value beyond it."
@@ -216,7 +220,7 @@ def _noise(findings: Findings) -> list[str]:
         "All intervals hold together at 95%, also if you add seeds and look again."
     ]
     if noisy := [s.label for s in findings.ranked if findings.is_noisy(s)]:
-        notes.append(f"Far noisier than the rest, so with wider intervals: {'; '.join(noisy)}.")
+        notes.append(f"Far noisier than the rest, so with wider intervals: {_listed(noisy)}.")
     counts = {len(setting.finished) for setting in findings.ranked}
     if 2 in counts:
         notes.append("Two seeds show so little of the noise that their intervals are very wide. Add a third.")

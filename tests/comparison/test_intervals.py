@@ -40,7 +40,7 @@ def test_a_report_makes_the_claims_that_the_simulation_counts():
 
 @pytest.mark.parametrize(("settings", "seeds", "lead"), [(2, 5, 6), (4, 3, 10), (8, 5, 5), (16, 5, 5)])
 def test_a_clear_lead_is_found(settings, seeds, lead):
-    assert power(settings, seeds, lead, 500)[0] > 0.9
+    assert power(settings, seeds, lead, 500)[0] > 0.85
 
 
 @pytest.mark.parametrize(("settings", "lead"), [(2, 2.0), (8, 2.0)])
@@ -52,10 +52,16 @@ def test_the_advised_seeds_find_the_difference_in_about_80_percent_of_grids(sett
     assert 0.7 < power(settings, int(np.median(advised)), lead, 2000)[0] < 0.93
 
 
+def test_a_quiet_pair_is_told_apart_although_most_settings_are_noisy():
+    scores = draw([1, 1] + [50] * 6, 7, 200)
+    scores[:, 0] -= 10
+    assert are_real(scores, [[(0, 1)]], among=28).mean() > 0.9
+
+
 def test_two_settings_get_scipys_paired_t_interval():
     (scores,) = draw([1, 3], 4, 1)
     estimate, margin = Comparison(scores.tolist()).difference([(0, 1)])
-    expected = stats.ttest_rel(*scores).confidence_interval(1 - 0.015 / 2)
+    expected = stats.ttest_rel(*scores).confidence_interval(1 - 0.018 / 2)
     assert (estimate - margin, estimate + margin) == pytest.approx(expected)
 
 
