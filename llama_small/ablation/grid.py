@@ -101,8 +101,7 @@ def make_grid(
     inputs = _Inputs()
     for point, settings in asked:  # Whatever the flags alone get wrong comes out before any tokenizing.
         inputs.check(point, settings, processes)
-    is_timed = bool(asked[0].settings.length.time)
-    if timer and is_timed:
+    if timer:
         asked = [Asked(point, timer.fixed(inputs.request(settings))) for point, settings in asked]
     unpinned = [(point, inputs.experiment(settings)) for point, settings in asked]
     _refuse_other_validation(unpinned)
@@ -121,7 +120,7 @@ def make_grid(
             if point not in cell.points:
                 cell.points.append(point)
         settings = [_with_a_curve(cell) for cell in cells.values()]
-        if not is_timed:  # There, the steps were measured with or without compiling.
+        if not timer:  # There, the steps were measured with or without compiling.
             settings = _compiled_where_it_repays(settings, len(seeds))
         return Grid(axes, seeds, reference, settings, skipped)
 

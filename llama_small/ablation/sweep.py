@@ -9,7 +9,7 @@ from typing import Any
 from llama_small.ablation.axes import Asked, expand
 from llama_small.ablation.earlier_release import earlier_cells
 from llama_small.ablation.equal_time import Timer
-from llama_small.ablation.grid import Cell, make_grid
+from llama_small.ablation.grid import Cell, Grid, make_grid
 from llama_small.ablation.preview import describe_cells, describe_grid, planned_cell
 from llama_small.ablation.rounds import rounds
 from llama_small.ablation.runner import Runner, share_machine
@@ -78,16 +78,10 @@ class _Sweep:
         self._task = CellTask(settings.task, settings.task_data) if settings.task else None
         self._test = FinalTest(settings.test_data, asked[0].settings) if settings.test_data else None
         self._is_timed = bool(asked[0].settings.length.time)
-        if self._is_timed and settings.nproc_per_node > 1:
-            raise UserError("a grid times its cells in one process: drop --nproc-per-node, or --time.")
-        keeps_lengths = self._is_timed and not settings.dry_run
-        with (
-            study.measured_lengths()
-            if keeps_lengths
-            else nullcontext(study.saved.get("lengths", {})) as lengths
-        ):
-            timer = Timer(lengths, settings.jobs or 1)
-            self._grid = make_grid(asked, seeds, settings.nproc_per_node, study.earlier, timer)
+        if self._is_timed:
+            self._grid = _timed_grid(study, settings, asked, seeds)
+        else:
+            self._grid = make_grid(asked, seeds, settings.nproc_per_node, study.earlier)
         validation_sets = self._grid.settings[0].experiment.data.validation_sets
         named_source(settings.rank_by, [one.name for one in validation_sets if len(validation_sets) > 1])
         task = self._task.description if self._task else None
@@ -101,6 +95,7 @@ class _Sweep:
         study.check(self._grid)
         upcoming = rounds(self._grid, self._settings, self._judge)
         cells = next(upcoming)
+        # Skip the rounds that earlier commands have completed.
         while not self._unfinished(cells) and (following := next(upcoming, None)):
             cells = following
 
@@ -181,6 +176,14 @@ class _Sweep:
             finally:  # A fault in the test data must not cost the verdict.
                 outcome = write_report(with_test_scores(findings, study), study.path)
             return outcome
+
+
+def _timed_grid(study: Study, settings: GridSettings, asked: list[Asked], seeds: list[int]) -> Grid:
+    if settings.nproc_per_node > 1:
+        raise UserError("a grid times its cells in one process: drop --nproc-per-node, or --time.")
+    unsaved = nullcontext(study.saved.get("lengths", {}))
+    with unsaved if settings.dry_run else study.measured_lengths() as lengths:
+        return make_grid(asked, seeds, 1, study.earlier, Timer(lengths, settings.jobs or 1))
 
 
 def _flags_of_cells(
