@@ -33,6 +33,12 @@ class Joined(NamedTuple):
     def of_arrays(cls, arrays: Sequence[NDArray[np.int32]]) -> Self:
         return cls(np.concatenate(arrays), lengths_of(arrays))
 
+    def take(self, indices: NDArray[np.int64]) -> Self:
+        """The texts at `indices`, which may repeat."""
+        lengths = self.lengths[indices]
+        shifts = self.lengths.cumsum()[indices] - lengths.cumsum()
+        return type(self)(self.ids[np.repeat(shifts, lengths) + np.arange(lengths.sum())], lengths)
+
     def split(self) -> list[NDArray[np.int32]]:
         return [self.ids[start:end] for start, end in pairwise([0, *self.lengths.cumsum().tolist()])]
 

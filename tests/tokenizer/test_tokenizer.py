@@ -4,11 +4,13 @@ import pytest
 import tokenizers as library
 from hypothesis import example, given
 from hypothesis import strategies as st
+from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 
 from llama_small.data.text import chunks
 from llama_small.errors import UserError
 from llama_small.reading.formats.records import Section
+from llama_small.tokenizer import sentence_piece
 from llama_small.tokenizer.bpe_training import train_tokenizer
 from llama_small.tokenizer.interface import SPACE
 from llama_small.tokenizer.loading import as_json, load_tokenizer
@@ -43,6 +45,44 @@ def exported(tokenizers, tmp_path_factory):
 corpora = st.lists(st.sampled_from([*FRAGMENTS, SPACE, "abcd" * 1500]), min_size=1, max_size=4).flatmap(
     lambda few: st.lists(st.lists(st.sampled_from(few), min_size=1).map("".join), min_size=1, max_size=3)
 )
+
+
+@pytest.fixture(scope="module")
+def near_lossless(tokenizers):
+    """Two that can encode words alone, and others that differ from them in one option."""
+    options = {
+        "model_type": "bpe",
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+        "allow_whitespace_only_pieces": True,
+    }
+    changes = [
+        {"user_defined_symbols": ["<mask>", SPACE * 3, SPACE + "x"]},
+        {"user_defined_symbols": [f"x{SPACE}x"]},
+        {"split_by_whitespace": False},
+        {"add_dummy_prefix": False},
+        {"remove_extra_whitespaces": True},
+        {"treat_whitespace_as_suffix": True},
+        {"normalization_rule_name": "nmt_nfkc"},
+    ]
+    models = [tokenizers["ours"], *(foreign_tokenizer(**options | change) for change in changes)]
+    assert [model._encodes_words_alone for model in models] == [True] * 2 + [False] * 6
+    return [(model, SentencePieceProcessor(model_proto=model.model)) for model in models]
+
+
+spaced = st.lists(st.sampled_from([*FRAGMENTS, *[" ", SPACE, "x", "return"] * 4])).map("".join)
+
+
+@given(batch=st.lists(spaced, min_size=1, max_size=4))
+@example(batch=[" ", "x ", " x", "  ", f"x{SPACE} x", "x x     return   ", SPACE])
+@example(batch=["x", "", "x"])
+def test_encoding_each_distinct_word_once_gives_the_librarys_ids(near_lossless, batch):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sentence_piece, "MANY_CHARS", 0)
+        patch.setattr(sentence_piece, "usable_cores", lambda: 1)
+        for tokenizer, processor in near_lossless:
+            assert [ids.tolist() for ids in tokenizer._encode(batch).split()] == processor.encode(batch)
 
 
 @given(text=texts)
