@@ -5,7 +5,6 @@ To choose among the cases, run this file itself: python experiments/benchmarks/l
 
 import argparse
 import json
-import random
 import sys
 import tempfile
 import time
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import cycle, islice
 from pathlib import Path
 
+import numpy as np
 from fsspec.compression import compr
 from sentencepiece import SentencePieceProcessor
 from timing import report, timed
@@ -21,12 +21,13 @@ from workloads import Workload
 from llama_small.process import usable_cores
 from llama_small.reading.documents import Reader
 
+SOURCE_BYTES = 30e6  # of real text, from which the cases are made
 SHARD_BYTES = 30e6
 SMALL_FILES = 50_000
 LINES = 10_000_000
 # The bare rate is measured on this much of a case's documents, in batches as large as the loader's.
-BARE_BYTES = 30e6
-BARE_DOCUMENTS = 2_000_000
+BARE_BYTES = 16e6
+BARE_DOCUMENTS = 600_000
 BATCH_BYTES = 4e6
 BATCH_DOCUMENTS = 20_000
 # What `train` does first, without the statistics that `prepare` adds.
@@ -80,7 +81,7 @@ def loader(
     workload: Workload, megabytes: list[int], cases: Iterable[str] = CASES, line_count: int = LINES
 ) -> None:
     source = workload.corpus.sources[0]
-    texts = list(_take((section.text for section in Reader(source.files, source.settings)), BARE_BYTES))
+    texts = list(_take((section.text for section in Reader(source.files, source.settings)), SOURCE_BYTES))
     model = workload.corpus.tokenizer.model
     print(f"Loader, with a vocabulary of {workload.corpus.tokenizer.vocab_size:,}")
     for case in cases:
@@ -141,17 +142,19 @@ def _bare_rates(documents: Iterator[str], model: bytes) -> tuple[float, float]:
 
 def _reordered(texts: list[str]) -> Iterator[str]:
     """The texts again and again. Their words move each time, or the loader would find them all held out."""
-    draw = random.Random(0)
+    draw = np.random.default_rng(0)
     for text in cycle(texts):
         words = text.split(" ")
-        yield " ".join(draw.sample(words, len(words)))
+        draw.shuffle(words)
+        yield " ".join(words)
 
 
 def _few_words(texts: list[str]) -> Iterator[str]:
     words = [word for text in texts[:: 1 + len(texts) // 200] for word in text.split() if word.isalpha()]
-    draw = random.Random(0)
+    choices = np.array(words, object)
+    draw = np.random.default_rng(0)
     while True:
-        yield " ".join(draw.choices(words, k=4))
+        yield from map(" ".join, zip(*draw.choice(choices, (4, BATCH_DOCUMENTS)).tolist(), strict=True))
 
 
 def _write(path: Path, texts: Iterable[str]) -> None:

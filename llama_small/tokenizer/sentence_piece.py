@@ -21,7 +21,8 @@ from llama_small.tokenizer.interface import SPACE, Joined, Tokenizer
 SHORT_TEXT_CHARS = 100  # Below this, the library makes a text's list faster than its array.
 # Finding a text's distinct words is several times faster than encoding it, but can use only one core.
 FEW_CORES = 4
-MANY_CHARS = 1 << 16  # In less text, too few words repeat.
+SAMPLE_CHARS = 1 << 14
+MOST_DISTINCT_SHARE = 0.75  # of a sample's words
 END_OF_TEXT = b"\xff"  # No UTF-8 text holds it.
 SPANS_WORDS = re.compile(f"[^{SPACE}]{SPACE}| ")
 
@@ -67,13 +68,13 @@ class SentencePiece(Tokenizer):
         return definition_of(self._proto, self.bos_id, list(self.user_symbols))
 
     def _ids(self, texts: list[str]) -> Joined:
-        is_worth_splitting = usable_cores() <= FEW_CORES and sum(map(len, texts)) >= MANY_CHARS
-        if is_worth_splitting and self._encodes_words_alone and all(texts):
+        if usable_cores() <= FEW_CORES and _words_repeat(texts) and self._encodes_words_alone and all(texts):
             return self._ids_by_word(texts)
         return self._library_ids(texts)
 
     def _ids_by_word(self, texts: list[str]) -> Joined:
         """Encodes each distinct word once."""
+        # Each new word gets the next number. Number 0 ends a text, and has no ids.
         numbering = defaultdict(count(1).__next__, {END_OF_TEXT: 0})
         numbers = np.fromiter(map(numbering.__getitem__, _words(texts)), np.int64)
         _, *distinct = numbering
@@ -95,7 +96,7 @@ class SentencePiece(Tokenizer):
         normalizer = proto.normalizer_spec
         return (
             trainer.model_type == trainer.BPE
-            and not self._coverage
+            and not self._coverage  # so it rewrites nothing, and has no <unk>s to merge
             and normalizer.add_dummy_prefix
             and normalizer.escape_whitespaces
             and not normalizer.remove_extra_whitespaces
@@ -117,6 +118,13 @@ class SentencePiece(Tokenizer):
     def _files(self) -> tuple[dict[str, bytes], dict[str, Any]]:
         files = {SENTENCE_PIECE_FILE: self.model, TOKENIZER_JSON: self.definition.encode()}
         return files, {**self.roles, "add_bos_token": True, "split_special_tokens": True}
+
+
+def _words_repeat(texts: list[str]) -> bool:
+    """As in prose and code, but not in a short text, a list of names or a script without spaces."""
+    sample = " ".join(texts)[:SAMPLE_CHARS]
+    words = sample.split()
+    return len(sample) == SAMPLE_CHARS and len(set(words)) < MOST_DISTINCT_SHARE * len(words)
 
 
 def _words(texts: list[str]) -> list[bytes]:

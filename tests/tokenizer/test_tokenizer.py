@@ -79,10 +79,16 @@ spaced = st.lists(st.sampled_from([*FRAGMENTS, *[" ", SPACE, "x", "return"] * 4]
 @example(batch=["x", "", "x"])
 def test_encoding_each_distinct_word_once_gives_the_librarys_ids(near_lossless, batch):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sentence_piece, "MANY_CHARS", 0)
+        patch.setattr(sentence_piece, "_words_repeat", lambda texts: True)
         patch.setattr(sentence_piece, "usable_cores", lambda: 1)
         for tokenizer, processor in near_lossless:
             assert [ids.tolist() for ids in tokenizer._encode(batch).split()] == processor.encode(batch)
+
+
+def test_words_are_encoded_alone_only_where_they_repeat():
+    assert sentence_piece._words_repeat(make_documents(50) * 20)
+    assert not sentence_piece._words_repeat(["a a a"])
+    assert not sentence_piece._words_repeat([f"{number} {number / 7}" for number in range(5000)])
 
 
 @given(text=texts)

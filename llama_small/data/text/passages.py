@@ -69,7 +69,8 @@ def lowest_by_hash(texts: Iterable[str], size: int, budget: float) -> list[str]:
     """An even sample of distinct passages, of at most `budget` bytes but at least one passage."""
     parts = (part for text in texts for part in passages(text, size) if not part.isspace())
     by_hash = {digest(part.strip()): part for part in parts}
-    return first_within((by_hash[hashed] for hashed in sorted(by_hash)), budget)
+    ascending = np.sort(np.fromiter(by_hash, np.uint64))
+    return first_within((by_hash[int(hashed)] for hashed in ascending), budget)
 
 
 def first_within(texts: Iterable[str], budget: float) -> list[str]:

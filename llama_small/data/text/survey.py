@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import compress
-from typing import NamedTuple
 
 import numpy as np
 
 from llama_small.console import Progress
 from llama_small.data.shuffle import mix
 from llama_small.data.text.passages import Bundle, bundles
-from llama_small.data.token_cache import Cache, Draft, Facts
+from llama_small.data.token_cache import Cache, Draft, Entry, Facts
 from llama_small.errors import UserError
 from llama_small.reading.documents import Reader
 from llama_small.reading.sources import Source
@@ -28,10 +28,16 @@ COMPRESSION_RATIO = 2.5
 BYTES_PER_TOKEN = 4.5
 
 
-class Survey(NamedTuple):
-    texts: list[str]  # distinct documents, or sections of long ones
-    documents: int  # that were read
-    chars: int  # that were read
+class Survey:
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+        self.documents: int = entry.facts["documents"]  # that were read
+        self.chars: int = entry.facts["chars"]  # that were read
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """Distinct documents, or sections of long ones."""
+        return list(map(bytes.decode, self._entry.read("texts").split(SEPARATOR)))
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Surveyor:
         entry = self.cache.open(
             "validation", ("survey", self.key(source)), lambda to: self._write(source, to)
         )
-        return Survey(list(map(bytes.decode, entry.read("texts").split(SEPARATOR))), **entry.facts)
+        return Survey(entry)
 
     def _write(self, source: Source, draft: Draft) -> Facts:
         settings = source.settings

@@ -226,11 +226,11 @@ def _divide(
 
 
 def _passage_chars(origin: Origin, surveyor: Surveyor, budget: int) -> int:
-    _, documents, chars = surveyor.survey(origin.source)
-    if documents >= MANY_DOCUMENTS:
-        size = max(chars // 100, 1024)
+    survey = surveyor.survey(origin.source)
+    if survey.documents >= MANY_DOCUMENTS:
+        size = max(survey.chars // 100, 1024)
     else:
-        size = min(chars // MANY_DOCUMENTS, PASSAGE_CHARS)
+        size = min(survey.chars // MANY_DOCUMENTS, PASSAGE_CHARS)
     if origin.share and origin.share < 1:  # It takes many passages to meet a share closely.
         size = min(size, int(budget * origin.share) // 32)
     return min(max(size, SHORTEST_PASSAGE_CHARS), budget)
