@@ -19,11 +19,13 @@ from llama_small.config.settings import Settings
 from llama_small.data.text.corpus import Corpus, open_corpus
 
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
-WORKLOADS = {
-    "reference": ("tiny", 32_000),
-    "default": ("tiny", 4096),
-    "wide": ("small", 8192),
-    "base": ("base", 32_000),
+WORKLOADS: dict[str, dict[str, Any]] = {
+    "reference": {"preset": "tiny", "vocab_size": 32_000},
+    "default": {"preset": "tiny", "vocab_size": 4096},
+    "wide": {"preset": "small", "vocab_size": 8192},
+    "base": {"preset": "base", "vocab_size": 32_000},
+    "steady": {"dim": 96, "layers": 3, "heads": 3, "hidden_dim": 256, "vocab_size": 2048},
+    "repeated": {},  # The defaults, for a corpus of about 1 MB.
 }
 
 
@@ -58,14 +60,17 @@ class Workload:
     tokenizer: str | None  # for the workloads of 32,000 pieces
 
     def __str__(self) -> str:
-        return f"{self.name} workload ({WORKLOADS[self.name][0]}, {self.architecture.vocab_size:,} pieces)"
+        return (
+            f"{self.name} workload (width {self.architecture.dim}, {self.architecture.vocab_size:,} tokens)"
+        )
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        preset, vocab_size = WORKLOADS[self.name]
-        given = self.tokenizer and vocab_size == 32_000
-        pieces = {"tokenizer": self.tokenizer} if given else {"vocab_size": vocab_size}
-        return {"preset": preset, "data": self.data, "val_data": self.val_data, "val_bytes": "all", **pieces}
+        values = WORKLOADS[self.name] | {"data": self.data, "val_data": self.val_data, "val_bytes": "all"}
+        if self.tokenizer and values.get("vocab_size") == 32_000:
+            del values["vocab_size"]
+            values["tokenizer"] = self.tokenizer
+        return values
 
     @cached_property
     def corpus(self) -> Corpus:

@@ -31,7 +31,7 @@ from llama_small.training.sampled_softmax import flops_per_token
 
 # A recipe may derive these from a run's length, and a grid fixes them, so that length is all that differs.
 # Regularization is left to each cell: a long one would overfit with that of a short one.
-PINNED = ("batch_size", "lr")
+PINNED = ("batch_size", "lr", "table_lr_ratio", "beta1", "beta2")
 FEWEST_VALIDATIONS = 4
 
 
@@ -193,7 +193,8 @@ def _refuse_other_validation(experiments: list[tuple[Point, Experiment]]) -> Non
 def _reference(experiments: list[Experiment]) -> Reference:
     lengths = {one.with_settings(one.settings.without_warmup()).plan.tokens for one in experiments}
     size = statistics.median_low({one.data.size for one in experiments})
-    return Reference(round(statistics.geometric_mean(lengths)), size.tokens, default_epochs(size))
+    epochs = default_epochs(experiments[0].settings, size)
+    return Reference(round(statistics.geometric_mean(lengths)), size.tokens, epochs)
 
 
 def _pinned(experiment: Experiment, reference: Reference, seed: int, mixtures_differ: bool) -> Settings:

@@ -77,6 +77,8 @@ PRESETS = {
     "base": {"dim": 768, "layers": 12, "heads": 12, "kv_heads": 12, "hidden_dim": 2048, "seq_len": 1024},
     "1b": {"dim": 2048, "layers": 22, "heads": 32, "kv_heads": 4, "hidden_dim": 5632, "seq_len": 2048},
 }  # fmt: skip
+# The default size of a trained tokenizer, where the corpus is large enough for it.
+PRESET_VOCAB_SIZES = {"tiny": 4096, "small": 16384, "base": 32768, "1b": 32768}
 
 
 # Each block's matrices, by the names that --lora-targets takes.

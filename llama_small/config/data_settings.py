@@ -56,7 +56,9 @@ class DataSettings(Checked):
         "chars, bytes, a SentencePiece model, a tokenizer.json, a model folder or a Hub name "
         "(default: BPE trained on the data)",
     )
-    vocab_size: int | None = setting(None, parse.vocabulary, "tokens of a trained tokenizer (default: 4096)")
+    vocab_size: int | None = setting(
+        None, parse.vocabulary, "tokens of a trained tokenizer (default: by the preset and the corpus)"
+    )
     chunk_size: int = setting(20_000, parse.count, "documents read and tokenized at a time")
     max_documents: int | None = setting(None, parse.count, "use only the first documents")
     val_documents: int = setting(10_000, parse.count, "validate on at most this many documents")

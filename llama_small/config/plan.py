@@ -32,9 +32,13 @@ class Plan:
     scheduler: str
     warmup_steps: int
     lr: float
+    table_lr_ratio: float
     min_lr_ratio: float
     decay_fraction: float
     weight_decay: float
+    head_decay: float
+    input_noise: float
+    short_start: float
     beta1: float
     beta2: float
     clip: float
@@ -56,6 +60,11 @@ class Plan:
     @property
     def tokens(self) -> int:
         return self.steps * self.batch_tokens
+
+    def seq_len_at(self, step: int) -> int:
+        """A new model can't use a long context yet, and short sequences cost less."""
+        seq_len = self.architecture.seq_len
+        return seq_len // math.gcd(seq_len, 4) if step < self.short_start * self.steps else seq_len
 
     def as_settings(self) -> dict[str, Any]:
         """Values of the flags that give this plan, whatever the defaults."""

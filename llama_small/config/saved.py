@@ -69,6 +69,8 @@ def read_run_config(path: Path) -> dict[str, Any]:
     config = storage.read_json(path / CONFIG_FILE if path.is_dir() else path)
     if "requested" in config and "optimizer" not in config["settings"]:
         config["settings"] = _implied_by_format_1(config["settings"]) | config["settings"]
+        # It recorded a dropout of 0 where none was asked for.
+        config["requested"]["dropout"] = config["requested"].get("dropout") or None
     return config
 
 
@@ -78,6 +80,10 @@ def _implied_by_format_1(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         "optimizer": {"fast": "muon", "llama": "adamw"}[settings["recipe"]],
         "variant": "none",
+        "table_lr_ratio": 1.0,
+        "head_decay": 0.0,
+        "input_noise": 0.0,
+        "short_start": 0.0,
         "rope_theta": None if has_base else 10_000.0,
     }
 

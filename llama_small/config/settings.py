@@ -32,7 +32,9 @@ class ModelSettings(Checked):
     tie_embeddings: bool = setting(False, parse.switch, "use the embedding as the head")
     rope_theta: float | None = setting(None, parse.positive, "base of RoPE's wavelengths (default: 10000)")
     variant: str = setting("none", OneOfOrOwn(("none",)), "NAME(model) changes the model in place")
-    dropout: float = setting(0.0, parse.below_one, "dropout after attention and the MLP")
+    dropout: float | None = setting(
+        None, parse.below_one, "after attention and the MLP (default: none, unless the text repeats)"
+    )
     init_from: str | None = setting(None, parse.path, "go on training this run, model folder or Hub model")
 
 
@@ -71,9 +73,21 @@ class OptimizationSettings(Checked):
     )
     warmup: str | None = setting(None, parse.steps_or_percent, "steps (2000) or a share of the run (5%)")
     lr: float | None = setting(None, parse.positive, "peak learning rate, on AdamW's scale")
+    table_lr_ratio: float | None = setting(
+        None, parse.positive, "with muon, scales the learning rates of the embedding and the head"
+    )
     min_lr_ratio: float = setting(0.0, parse.share, "last learning rate as a share of the peak")
     decay_fraction: float | None = setting(None, parse.share, "share of a wsd run spent decaying")
     weight_decay: float | None = setting(None, parse.non_negative, "decoupled weight decay")
+    head_decay: float | None = setting(
+        None, parse.non_negative, "with muon, how fast the head decays, as a multiple of the blocks' pace"
+    )
+    input_noise: float | None = setting(
+        None, parse.below_one, "share of a text's input tokens that are replaced at random"
+    )
+    short_start: float | None = setting(
+        None, parse.below_one, "share of the run that trains on a text's sequences cut into quarters"
+    )
     beta1: float | None = setting(None, parse.below_one, "momentum")
     beta2: float | None = setting(None, parse.below_one, "decay of the squared gradients")
     clip: float | None = setting(None, parse.non_negative, "largest gradient norm; 0 turns it off")

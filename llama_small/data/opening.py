@@ -39,7 +39,7 @@ def open_dataset(settings: Settings, tokenizer: Tokenizer | None, token_budget: 
         if not tuning.literal_markers:
             _refuse_markers(training, as_json(tokenizer))
         say(f"Fine-tuning on all of the text: {plain} {HOW_TO_NAME_FIELDS}")
-    return open_corpus(settings.data, token_budget, tokenizer, sources)
+    return open_corpus(settings.data, token_budget, tokenizer, sources, settings.model.preset)
 
 
 def _refuse_markers(source: Source, tokenizer: JsonTokenizer) -> None:

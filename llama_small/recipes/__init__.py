@@ -13,11 +13,12 @@ from llama_small.recipes.optimizers import Optimizer, Trained
 
 
 class Recipe(Protocol):
-    def defaults(self, architecture: Architecture, tokens: int, corpus_tokens: int) -> dict[str, Any]:
-        """For a run that trains on `tokens`."""
+    BATCH_SIZE: int  # where the length is given in steps, and so can't decide the batch
 
-    def batch_tokens_for(self, steps: int, seq_len: int) -> float:
-        """The batch that it would choose for a run that then has this many steps."""
+    def defaults(
+        self, architecture: Architecture, tokens: int, corpus_tokens: int, batch_size: int | None = None
+    ) -> dict[str, Any]:
+        """For a run that trains on `tokens`, at `batch_size` if that is decided already."""
 
     def first_weights(
         self, shapes: dict[str, torch.Size], plan: Plan, vocabulary: Vocabulary

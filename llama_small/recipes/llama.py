@@ -11,22 +11,30 @@ from llama_small.data.vocabulary import Vocabulary
 from llama_small.recipes.optimizers import AdamW, Optimizer, Trained
 
 DEVIATION = 0.02
+BATCH_SIZE = 128
 DEFAULTS: dict[str, Any] = {
     "optimizer": "adamw",
     "scheduler": "cosine",
     "warmup": "5%",
     "lr": 1e-3,
+    "table_lr_ratio": 1.0,
     "decay_fraction": 0.2,
     "weight_decay": 0.1,
+    "head_decay": 0.0,
+    "dropout": 0.0,
+    "input_noise": 0.0,
+    "short_start": 0.0,
     "beta1": 0.9,
     "beta2": 0.95,
     "clip": 1.0,
     "loss": "exact",
-    "batch_size": 128,
+    "batch_size": BATCH_SIZE,
 }
 
 
-def defaults(architecture: Architecture, tokens: int, corpus_tokens: int) -> dict[str, Any]:
+def defaults(
+    architecture: Architecture, tokens: int, corpus_tokens: int, batch_size: int | None = None
+) -> dict[str, Any]:
     return DEFAULTS
 
 
@@ -41,10 +49,6 @@ def continuing_defaults(architecture: Architecture, has_examples: bool, has_lora
         "beta2": 0.99,
         "batch_size": 16 if has_examples else max(1, 4096 // architecture.seq_len),
     }
-
-
-def batch_tokens_for(steps: int, seq_len: int) -> float:
-    return float(DEFAULTS["batch_size"] * seq_len)
 
 
 def first_weights(shapes: dict[str, torch.Size], plan: Plan, vocabulary: Vocabulary) -> dict[str, Tensor]:

@@ -115,6 +115,7 @@ class RowAdam(Optimizer):
     shards: Shards
     groups: Tensor | None = None
     group_lr: float = 0.0
+    decay: float = 0.0  # the share of a table that a step at the peak learning rate takes away
 
     def __post_init__(self) -> None:
         self.state = {"variance": {}, "group_variance": {}}
@@ -128,6 +129,8 @@ class RowAdam(Optimizer):
     def step(self, gradients: Tensors, step: int, lr_scale: float, failed: Tensor) -> None:
         scale = -lr_scale * (1 - failed)
         for name, weight in self.weights.items():
+            if self.decay:
+                weight.mul_(1 + scale * self.decay)
             gradient = self.shards.whole(name, gradients[name])
             if self.shards.split_dims:
                 update = torch.zeros_like(gradient)

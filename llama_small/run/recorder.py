@@ -77,10 +77,12 @@ class Recorder:
             raise self._diverged(f"the loss or gradient of step {step + 1 - last_skipped:,} is not finite")
         if 0 < skipped_share < 1:  # A step that overflowed in fp16 has no norm.
             grad_norm /= 1 - skipped_share
-        scaling = {}
+        occasional = {}
+        if logits := [one.attention_logit for one in steps if one.attention_logit is not None]:
+            occasional["largest_attention_logit"] = max(logits)
         if self._trainer.guard.state:
-            scaling["loss_scale"] = float(self._trainer.guard.loss_scale)
-            scaling["skipped_steps"] = round(skipped_share * len(steps))
+            occasional["loss_scale"] = float(self._trainer.guard.loss_scale)
+            occasional["skipped_steps"] = round(skipped_share * len(steps))
         is_estimate = any(stats.is_sampled for stats in steps)
         tokens_per_second = self._speed.lap(sum(stats.tokens for stats in steps))
         shown_loss = f"{loss:.3f} (estimate)" if is_estimate else f"{loss:.3f}"
@@ -92,7 +94,7 @@ class Recorder:
             grad_norm=grad_norm,
             tokens_per_second=tokens_per_second,
             mfu=tokens_per_second * flops_per_token(self._plan, step - 1) / self._peak_flops,
-            **scaling,
+            **occasional,
         )
 
     def validate(self, check: Check) -> None:

@@ -33,7 +33,10 @@ from llama_small.training.experiment import Experiment
 from llama_small.training.request import Request
 
 # What this release does differently from each earlier one, in a run that is under way.
-NEWS = {"0.1.0": "shuffles documents in each epoch, and keeps validation and test text out of training"}
+NEWS = {
+    "0.1.0": "shuffles documents in each epoch, keeps validation and test text out of training, "
+    "and with `fast` updates the embedding and the gains a little differently"
+}
 WITHOUT_EFFECT = (*names_in(ExecutionSettings, RunSettings), "chunk_size", "cache_dir")
 
 

@@ -10,7 +10,8 @@ from sentencepiece import SentencePieceTrainer
 from llama_small.tokenizer.interface import SPACE
 from llama_small.tokenizer.sentence_piece import SentencePiece
 
-DEFAULT_VOCAB_SIZE = 4096
+SMALLEST_DEFAULT_VOCAB_SIZE = 512
+FEWEST_BYTES_PER_ENTRY = 500
 RESERVED_TOKENS = 259  # <unk>, <s>, </s> and the 256 bytes
 TRAINERS_OWN_MARK = "\u2585"  # It passes over any sentence that holds this.
 
@@ -18,6 +19,15 @@ TRAINERS_OWN_MARK = "\u2585"  # It passes over any sentence that holds this.
 def sample_bytes(vocab_size: int) -> int:
     """How much text to train on. More would cost time and barely change the tokens."""
     return min(max(2 << 20, 512 * vocab_size), 64 << 20)
+
+
+def supported_vocab_size(passages: Sequence[str], largest: int) -> int:
+    """With too little text for each token, a model memorizes the rare ones' contexts."""
+    text_bytes = sum(len(passage.encode()) for passage in passages)
+    vocab_size = largest
+    while vocab_size > max(SMALLEST_DEFAULT_VOCAB_SIZE, text_bytes / FEWEST_BYTES_PER_ENTRY):
+        vocab_size //= 2
+    return vocab_size
 
 
 def train_tokenizer(passages: Sequence[str], vocab_size: int) -> SentencePiece:

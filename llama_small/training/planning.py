@@ -16,6 +16,9 @@ from llama_small.training.sampled_softmax import is_worth_sampling
 ENOUGH_TOKENS = 1_500_000
 ENOUGH_EXAMPLES = 3000
 MOST_DEFAULT_EPOCHS = 5
+# `fast` regularizes by itself, and so gains from more repeats.
+ENOUGH_FAST_TOKENS = 3_500_000
+MOST_FAST_EPOCHS = 12
 ENDLESS_CORPUS = Size(tokens=1 << 50)
 
 
@@ -32,7 +35,9 @@ def recipe_name(settings: Settings) -> str:
     return settings.optimization.recipe or ("llama" if settings.base else "fast")
 
 
-def default_epochs(size: Size) -> int:
+def default_epochs(settings: Settings, size: Size) -> int:
+    if recipe_name(settings) == "fast":
+        return min(MOST_FAST_EPOCHS, max(1, round(ENOUGH_FAST_TOKENS / size.tokens)))
     enough = ENOUGH_EXAMPLES / size.examples if size.examples else ENOUGH_TOKENS / size.tokens
     return min(MOST_DEFAULT_EPOCHS, max(1, round(enough)))
 
@@ -40,14 +45,10 @@ def default_epochs(size: Size) -> int:
 def run_tokens(settings: Settings, seq_len: int, size: Size) -> int:
     """The length of the run, as the recipes see it."""
     length = settings.length
-    batch_size = settings.optimization.batch_size
-    if length.max_steps and batch_size:
+    if length.max_steps and (batch_size := _decided_batch_size(settings)):
         return length.max_steps * batch_size * seq_len
-    if length.max_steps:
-        recipe = RECIPES[recipe_name(settings)]
-        return round(length.max_steps * recipe.batch_tokens_for(length.max_steps, seq_len))
     epoch = size.tokens if size.examples else (size.tokens - 1) // seq_len * seq_len
-    return length.max_tokens or round((length.epochs or default_epochs(size)) * epoch)
+    return length.max_tokens or round((length.epochs or default_epochs(settings, size)) * epoch)
 
 
 def make_plan(settings: Settings, architecture: Architecture, size: Size, first_step: int = 0) -> Plan:
@@ -57,13 +58,16 @@ def make_plan(settings: Settings, architecture: Architecture, size: Size, first_
     if settings.base:
         defaults = llama.continuing_defaults(architecture, bool(size.examples), bool(lora))
     else:
-        defaults = RECIPES[recipe].defaults(architecture, tokens, size.tokens)
-    given = {name: value for name, value in vars(settings.optimization).items() if value is not None}
+        defaults = RECIPES[recipe].defaults(architecture, tokens, size.tokens, _decided_batch_size(settings))
+    flags = vars(settings.optimization) | {"dropout": settings.model.dropout}
+    given = {name: value for name, value in flags.items() if value is not None}
     values: dict[str, Any] = defaults | given | {"recipe": recipe, "variant": settings.model.variant}
     for name in OWN_CODE_SETTINGS:
         if is_own_code(values[name]):
             values[name] = reference_from_anywhere(values[name])
 
+    if size.examples and (values["input_noise"] or values["short_start"]):
+        raise UserError("--input-noise and --short-start are for plain text, not examples: drop the flag.")
     example_tokens = size.tokens / size.examples if size.examples else None
     batch_tokens = values["batch_size"] * (example_tokens or architecture.seq_len)
     steps = settings.length.max_steps or max(1, math.ceil(round(tokens / batch_tokens, 9)))
@@ -81,11 +85,14 @@ def make_plan(settings: Settings, architecture: Architecture, size: Size, first_
         values["decay_fraction"] = 0.0
     if values["scheduler"] == "constant":
         values["min_lr_ratio"] = 0.0
+    if first_step:
+        values["short_start"] = 0.0
+    if values["optimizer"] != "muon":
+        values |= {"table_lr_ratio": 1.0, "head_decay": 0.0}
     if is_own_code(values["optimizer"]):
         values |= dict.fromkeys(["weight_decay", "beta1", "beta2"], 0.0)
     return Plan(
         architecture,
-        settings.model.dropout,
         steps=steps,
         warmup_steps=warmup_steps,
         first_step=first_step,
@@ -99,6 +106,13 @@ def token_budget(settings: Settings, plan: Plan) -> int | None:
     """What the run needs of a corpus, if the flags alone decide it."""
     length = settings.length
     return length.read_tokens or length.max_tokens or (plan.tokens if length.max_steps else None)
+
+
+def _decided_batch_size(settings: Settings) -> int | None:
+    """A batch that grew with --max-steps would make the run's cost grow faster than its steps."""
+    if settings.optimization.batch_size or not settings.length.max_steps:
+        return settings.optimization.batch_size
+    return RECIPES[recipe_name(settings)].BATCH_SIZE
 
 
 def _warmup_steps(warmup: str, steps: int) -> int:

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Self
 
-from llama_small.config.architecture import Architecture
+from llama_small.config.architecture import PRESET_VOCAB_SIZES, Architecture
 from llama_small.config.own_code import OWN_CODE_SETTINGS, OwnCode, is_own_code
 from llama_small.config.plan import Plan, continued_architecture, make_architecture
 from llama_small.config.settings import Settings
 from llama_small.data.dataset import Dataset
 from llama_small.data.opening import open_dataset
 from llama_small.model_io.stored_model import StoredModel
-from llama_small.tokenizer.bpe_training import DEFAULT_VOCAB_SIZE
 from llama_small.tokenizer.interface import Tokenizer
 from llama_small.tokenizer.loading import load_tokenizer
 from llama_small.training.extension import ExtendedRun
@@ -51,4 +50,5 @@ class Request:
     def _provisional_architecture(self) -> Architecture:
         if self.base:
             return continued_architecture(self.settings.model, self.base.architecture)
-        return make_architecture(self.settings.model, self.settings.data.vocab_size or DEFAULT_VOCAB_SIZE)
+        model = self.settings.model
+        return make_architecture(model, self.settings.data.vocab_size or PRESET_VOCAB_SIZES[model.preset])

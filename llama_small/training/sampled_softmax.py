@@ -14,7 +14,7 @@ import numpy as np
 from llama_small.config.architecture import Architecture
 from llama_small.config.plan import Plan
 
-SIZE_STEP = 512
+SIZE_STEP = 256
 # Below this share of a step's arithmetic, the saving isn't worth an estimated loss.
 SMALLEST_GAIN = 0.1
 # A run ends on more candidates, which removes most of the bias for little time.
@@ -32,7 +32,8 @@ class Candidates(NamedTuple):
 
 
 def is_worth_sampling(architecture: Architecture, batch_tokens: int) -> bool:
-    share = architecture.training_flops(_usual_count(batch_tokens)) / architecture.training_flops()
+    count = _usual_count(batch_tokens, architecture.vocab_size)
+    share = architecture.training_flops(count) / architecture.training_flops()
     return 1 - share >= SMALLEST_GAIN
 
 
@@ -40,7 +41,7 @@ def candidate_count(plan: Plan, step: int) -> int:
     """How many tokens of the vocabulary the softmax scores at this step."""
     if plan.loss != "sampled":
         return plan.architecture.vocab_size
-    count = _usual_count(plan.batch_tokens)
+    count = _usual_count(plan.batch_tokens, plan.architecture.vocab_size)
     if step >= (1 - FINISH_SHARE) * plan.steps:
         count *= FINISH_FACTOR
     return min(count, plan.architecture.vocab_size)
@@ -48,7 +49,9 @@ def candidate_count(plan: Plan, step: int) -> int:
 
 def flops_per_token(plan: Plan, step: int) -> float:
     """In training's matrix products. Frozen weights need no gradient, which saves a third."""
-    model = dataclasses.replace(plan.architecture, seq_len=round(plan.sequence_tokens))
+    model = dataclasses.replace(
+        plan.architecture, seq_len=round(plan.example_tokens or plan.seq_len_at(step))
+    )
     return model.training_flops(candidate_count(plan, step)) * (2 / 3 if plan.lora else 1)
 
 
@@ -57,8 +60,8 @@ def draw_candidates(
 ) -> Candidates | None:
     """At least `count` candidates, or None if that would be the whole vocabulary anyway."""
     present = np.unique(targets[targets >= 0])
-    # Text with unusually many distinct tokens still leaves half of the places to the draw.
-    count = max(count, SIZE_STEP * math.ceil(2 * len(present) / SIZE_STEP))
+    # Text with unusually many distinct tokens still leaves a fifth of the places to the draw.
+    count = max(count, SIZE_STEP * math.ceil(1.25 * len(present) / SIZE_STEP))
     if count >= len(frequencies):
         return None
     weights = np.sqrt(frequencies)
@@ -71,6 +74,8 @@ def draw_candidates(
     return Candidates(tokens, -np.log(chances).astype(np.float32))
 
 
-def _usual_count(batch_tokens: int) -> int:
+def _usual_count(batch_tokens: int, vocab_size: int) -> int:
     # The distinct tokens in a text grow at about this power of its length (Heaps' law).
-    return SIZE_STEP * max(2, round(4 * (batch_tokens / 2048) ** 0.6))
+    most = 2 * SIZE_STEP * max(2, round(4 * (batch_tokens / 2048) ** 0.6))
+    # Of a small vocabulary, little is left beside the targets, and fewer draws estimate it as well.
+    return min(most, max(most // 2, SIZE_STEP * round(3 / 8 * vocab_size / SIZE_STEP)))

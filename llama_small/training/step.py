@@ -27,6 +27,7 @@ from llama_small.parallel.layout import Layout
 from llama_small.recipes import OPTIMIZERS
 from llama_small.recipes.optimizers import Optimizer, Trained
 from llama_small.recipes.torch_optimizer import TorchOptimizer
+from llama_small.training.attention_logits import STEPS_BETWEEN_CHECKS, clip_queries, largest_logits
 from llama_small.training.experiment import Experiment
 from llama_small.training.sampled_softmax import Candidates, candidate_count, draw_candidates
 
@@ -41,6 +42,7 @@ class StepStats(NamedTuple):
     skipped: Tensor  # 1 if the step left the weights as they were
     is_sampled: bool
     tokens: int
+    attention_logit: float | None = None  # the largest, at the steps that measure it
 
 
 class Trainer:
@@ -102,9 +104,10 @@ class Trainer:
         self.is_updating = True
         for optimizer in self.optimizers:
             optimizer.step(gradients, self.step, lr_scale, skip)
+        attention_logit = self._watch_attention(batch)
         self.step += 1
         self.is_updating = False
-        return StepStats(loss, norm, skip, is_sampled, batch.tokens)
+        return StepStats(loss, norm, skip, is_sampled, batch.tokens, attention_logit)
 
     def accumulate_gradients(self, batch: Batch, check: Check = lambda: None) -> tuple[Tensor, bool]:
         """Add the gradient of the batch's mean loss. Returns that loss, and whether it is an estimate."""
@@ -140,6 +143,16 @@ class Trainer:
         return size.halved_until_it_fits(
             lambda: validate(self._wrapped, data, seq_len, size.tokens, self.hardware, self.layout, check)
         )
+
+    def _watch_attention(self, batch: Batch) -> float | None:
+        """A trained base may rely on large logits, and a variant may have none."""
+        if (self.step + 1) % STEPS_BETWEEN_CHECKS or self.experiment.base or self.experiment.changes:
+            return None
+        sequence = self.hardware.to_device(batch.inputs[0])
+        logits = largest_logits(self.plan.architecture, self.weights, self.layout, sequence)
+        if self.plan.optimizer == "muon":
+            clip_queries(logits, self.weights, self.layout)
+        return float(logits.max())
 
     def _zero_gradients(self) -> None:
         each("zero_", list(self.gradients().values()))

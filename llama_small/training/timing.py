@@ -51,7 +51,9 @@ def measure_pace(experiment: Experiment, hardware: Hardware, layout: Layout, mic
     def timed_step(number: int) -> float:
         began = time.perf_counter()
         trainer.step = step
-        float(trainer.train_step(batches(number), lr_scale=0.0).loss)  # Reading it waits for the device.
+        float(
+            trainer.train_step(batches(step + number), lr_scale=0.0).loss
+        )  # Reading it waits for the device.
         return layout.world.largest(round((time.perf_counter() - began) * 1e6)) / 1e6
 
     for number in range(WARMING_STEPS):

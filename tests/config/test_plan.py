@@ -65,7 +65,8 @@ def test_lengths():
     assert plan(**rows, epochs=0.5).steps == 5000
     assert plan(**rows, max_tokens="2e6").steps == 2000
     assert plan(**rows, max_steps=7).steps == 7
-    assert plan(300_001, **rows).steps == 5 * 300
+    assert plan(300_001, **rows).steps == 12 * 300
+    assert plan(300_001, **rows, recipe="llama").steps == 5 * 300
     assert plan(**rows, warmup="5%").warmup_steps == 500
     assert plan(**rows, warmup=2000).warmup_steps == 2000
 
@@ -83,7 +84,7 @@ def test_a_repeat_reads_as_much_of_a_huge_corpus_as_the_run_and_prepare_did():
 def test_fast_scales_with_the_budget_and_the_width():
     short, long, wide = plan(max_tokens=1e6), plan(max_tokens=1e9), plan(max_tokens=1e9, preset="base")
     assert short.batch_tokens * 16 <= long.batch_tokens <= 2**18
-    assert plan(300_000, epochs=5).weight_decay > 5 * plan(300_000, epochs=1).weight_decay
+    assert plan(300_000, epochs=12).weight_decay > 2 * plan(epochs=12 * 0.03).weight_decay
     assert wide.lr < long.lr < short.lr
 
 

@@ -19,5 +19,5 @@ def test_candidates_hold_every_target_and_estimate_the_softmax_total_without_bia
 
 def test_many_distinct_targets_get_more_candidates_and_then_the_exact_loss():
     frequencies = np.ones(3000)
-    assert len(draw_candidates(np.arange(700), frequencies, 512, 0, 0).tokens) >= 1400
-    assert draw_candidates(np.arange(1600), frequencies, 512, 0, 0) is None
+    assert len(draw_candidates(np.arange(700), frequencies, 512, 0, 0).tokens) >= 875
+    assert draw_candidates(np.arange(2400), frequencies, 512, 0, 0) is None

@@ -10,6 +10,7 @@ import numpy as np
 from llama_small.config.data_settings import DataSettings
 from llama_small.config.plan import Plan, Size
 from llama_small.console import say, short, some
+from llama_small.data.augmentation import augmented
 from llama_small.data.batches import Batch, Batches, sequence_count, sequences_in_order, text_batches
 from llama_small.data.dataset import ValidationSet
 from llama_small.data.epochs import Tokens
@@ -54,7 +55,9 @@ class Corpus:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         smoothed = np.stack([store.counts + 1.0 for store in self.training])
-        return Vocabulary(self.tokenizer, self.shares @ (smoothed / smoothed.sum(axis=1, keepdims=True)))
+        frequencies = self.shares @ (smoothed / smoothed.sum(axis=1, keepdims=True))
+        texts = [(store.tokens, share) for store, share in zip(self.training, self.shares, strict=True)]
+        return Vocabulary(self.tokenizer, frequencies, texts)
 
     @property
     def sample_prompt(self) -> list[int]:
@@ -101,7 +104,8 @@ class Corpus:
 
     def batches(self, plan: Plan) -> Batches:
         sources = [Tokens(store.tokens, store.bounds) for store in self.training]
-        return text_batches(sources, self.shares, plan.architecture.seq_len, plan.batch_size, plan.seed)
+        plain = text_batches(sources, self.shares, plan.architecture.seq_len, plan.batch_size, plan.seed)
+        return augmented(plain, plan, self.vocabulary)
 
     def describe(self, plan: Plan) -> list[str]:
         sizes = f"{short(self.tokens)} tokens; validation on {short(len(self.validation.tokens))}"
@@ -122,11 +126,12 @@ def open_corpus(
     token_budget: int | None = None,
     given: Tokenizer | None = None,
     found: Sources | None = None,
+    preset: str = "tiny",
 ) -> Corpus:
     """`token_budget` is what the run will train on, if known. A `given` tokenizer overrules the settings."""
     found = found or choose_sources(settings)
     tokenizer = given or _ready_tokenizer(settings.tokenizer)
-    preparation = Preparation(settings, found, token_budget)
+    preparation = Preparation(settings, found, token_budget, preset)
     tokenizer = tokenizer or preparation.tokenizer()
     validation = preparation.validation_store(tokenizer)
     if bad_records := preparation.validation_text.bad_records:

@@ -9,6 +9,7 @@ from itertools import filterfalse
 
 import numpy as np
 
+from llama_small.config.architecture import PRESET_VOCAB_SIZES
 from llama_small.config.data_settings import DataSettings
 from llama_small.console import Progress, say, short
 from llama_small.data.origins import validation_shares
@@ -25,17 +26,20 @@ from llama_small.reading.files import DataFile
 from llama_small.reading.formats.records import Section, Text
 from llama_small.reading.sources import Source, Sources
 from llama_small.tokenizer.alphabets import character_tokenizer
-from llama_small.tokenizer.bpe_training import DEFAULT_VOCAB_SIZE, sample_bytes, train_tokenizer
+from llama_small.tokenizer.bpe_training import sample_bytes, supported_vocab_size, train_tokenizer
 from llama_small.tokenizer.coverage import UnencodableError
 from llama_small.tokenizer.interface import Tokenizer
 from llama_small.tokenizer.sentence_piece import SentencePiece
 
 
 class Preparation:
-    def __init__(self, settings: DataSettings, sources: Sources, token_budget: int | None = None) -> None:
+    def __init__(
+        self, settings: DataSettings, sources: Sources, token_budget: int | None = None, preset: str = "tiny"
+    ) -> None:
         self._settings = settings
         self._sources = sources
         self._token_budget = token_budget
+        self._preset = preset
         self.cache = Cache(settings.cache_dir)
         self._surveyor = Surveyor(self.cache, token_budget)
         self.validation_text = ValidationText.of(sources, self._surveyor)
@@ -49,23 +53,23 @@ class Preparation:
         return self.trained_tokenizer()
 
     def trained_tokenizer(self) -> SentencePiece:
-        vocab_size = self._settings.vocab_size or DEFAULT_VOCAB_SIZE
+        asked = self._settings.vocab_size
+        largest = asked or PRESET_VOCAB_SIZES[self._preset]
         shares = zip(self._sources.training, validation_shares(self._sources.training), strict=True)
         mixture = [(source, share) for source, share in shares if share]
 
         def write(draft: Draft) -> Facts:
-            sample = self._sample(mixture, sample_bytes(vocab_size))
+            sample = self._sample(mixture, sample_bytes(largest))
+            vocab_size = asked or supported_vocab_size(sample, largest)
             say(f"Training a vocabulary of {vocab_size:,} on {short(sum(map(len, sample)))} characters")
             draft.append("tokenizer.model", train_tokenizer(sample, vocab_size).model)
             return {}
 
         origin = [(self._surveyor.key(source), share) for source, share in mixture]
-        entry = self.cache.open("tokenizer", (origin, self._held_out.key, vocab_size), write)
+        entry = self.cache.open("tokenizer", (origin, self._held_out.key, largest, asked), write)
         tokenizer = SentencePiece(entry.read("tokenizer.model"))
-        if tokenizer.vocab_size < vocab_size:
-            say(
-                f"The text is too small for {vocab_size:,} tokens: the tokenizer has {tokenizer.vocab_size:,}"
-            )
+        if asked and tokenizer.vocab_size < asked:
+            say(f"The text is too small for {asked:,} tokens: the tokenizer has {tokenizer.vocab_size:,}")
         return tokenizer
 
     def validation_store(self, tokenizer: Tokenizer) -> TokenStore:
