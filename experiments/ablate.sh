@@ -7,4 +7,4 @@ length="--epochs 1 3"
 [[ " $* " =~ " --max-"(steps|tokens) ]] && length=""
 
 exec llama-small ablate --scheduler cosine linear --warmup 0 10% $length \
-    --max-documents 100 --dim 128 --heads 4 --layers 2 --val-bytes 64KiB --eval-every 0.5ep --out runs/ablate "$@"
+    --max-documents 100 --dim 128 --heads 4 --layers 2 --val-bytes 64KiB --out runs/ablate "$@"
