@@ -8,12 +8,12 @@ from llama_small.ablation.study import Study
 from llama_small.comparison.labels import Point
 from llama_small.comparison.measures import Question
 from llama_small.comparison.trials import Trial
-from llama_small.config.identity import is_from_another_release
+from llama_small.config.identity import is_from_another_release, release_of
 from llama_small.config.settings import LENGTH_SETTINGS, Settings
 from llama_small.run.upgrade import has_same_data, has_same_flags
 
-# What a grid of any release may have filled in for its cells.
-FILLED_IN = (*PINNED, "weight_decay")
+# What a release's grid filled in for its cells, where that differs from today.
+PINNED_BY_RELEASE = {"0.1.0": ("batch_size", "lr", "weight_decay")}
 
 
 def earlier_cells(study: Study, asked: list[Asked], grid: Grid, question: Question) -> list[str]:
@@ -62,7 +62,10 @@ def _has_inputs(trial: Trial, point: Point, grid: Grid) -> bool:
 def _has_flags(trial: Trial, settings: Settings) -> bool:
     values = settings.flat() | {"seed": trial.seed}
     recorded = trial.config["requested"]
-    filled_in = [name for name in FILLED_IN if values[name] is None]
+    pinned = PINNED_BY_RELEASE.get(release_of(trial.config), PINNED)
+    filled_in = [name for name in pinned if values[name] is None]
     if not any(values[name] for name in LENGTH_SETTINGS):
         filled_in.append("epochs")
-    return has_same_flags(trial.config, Settings.of(**values | {name: recorded[name] for name in filled_in}))
+    return has_same_flags(
+        trial.config, Settings.of(**values | {name: recorded.get(name) for name in filled_in})
+    )

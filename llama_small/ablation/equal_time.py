@@ -23,7 +23,7 @@ from llama_small.training.timing import block_flops_per_second, measure_pace
 
 # Settings that differ only in these share one measurement. Its noise would pass for an effect of theirs.
 COST_NO_TIME = (
-    *("scheduler", "warmup", "lr", "min_lr_ratio", "decay_fraction"),
+    *("scheduler", "warmup", "lr", "table_lr_ratio", "min_lr_ratio", "decay_fraction"),
     *("weight_decay", "beta1", "beta2", "rope_theta", "lora_alpha", "seed"),
 )
 
