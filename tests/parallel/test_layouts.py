@@ -30,7 +30,16 @@ LAYOUTS = [*ON_TWO, "both"]
 EXPERIMENTS = {
     "llama": {"recipe": "llama", "clip": 0.5, "lr": 3e-3},
     "fast": {"recipe": "fast"},
-    "tied": {"recipe": "fast", "tie_embeddings": True, "dropout": 0.1, "recompute": True, "val_bytes": 30},
+    "tied": {
+        "recipe": "fast",
+        "tie_embeddings": True,
+        "dropout": 0.1,
+        "input_noise": 0.1,
+        "head_decay": 1,
+        "recompute": True,
+        "val_bytes": 30,
+        "lr": 3e-3,  # At the default, rounding errors outgrow the tolerance within ten steps.
+    },
 }
 IDEAS = ROOT / "experiments/ideas.py"
 OWN_CODE = {
