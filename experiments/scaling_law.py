@@ -14,6 +14,7 @@ from llama_small.config.architecture import Architecture
 from llama_small.config.settings import Settings
 from llama_small.training.request import Request
 from llama_small.training.scaling_law import LADDER, LAW, Law
+from llama_small.training.signals import StoppedError
 
 # A width on the ladder, tokens, and how many of the documents are used (None is all of them).
 FITTED = [
@@ -53,7 +54,9 @@ measured = {}
 for point in [HELD_OUT, *FITTED]:
     try:
         measured[point] = measure(*point)
-    except UserError as error:
+    except StoppedError as error:
+        raise SystemExit(str(error)) from None
+    except UserError as error:  # Another copy may be training it.
         print(f"Left out for now: {error}")
 if len(measured) <= len(FITTED):
     raise SystemExit("Run this again when all runs have ended.")
