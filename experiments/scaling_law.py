@@ -26,10 +26,10 @@ FITTED = [
     (64, 3e6, None),
     (96, 0.4e6, None),
     (96, 1.2e6, None),
-    (64, 0.4e6, 60),
-    (64, 1.2e6, 60),
-    (64, 3e6, 60),
 ]
+# These show where repeats stop helping.
+# They aren't fitted, since a few documents are also less like the validation text than the whole corpus is.
+REPEATED = [(64, 0.4e6, 60), (64, 1.2e6, 60), (64, 3e6, 60)]
 HELD_OUT = (128, 2.5e6, None)
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -51,14 +51,14 @@ def measure(dim: int, tokens: float, documents: int | None) -> tuple[float, floa
 
 
 measured = {}
-for point in [HELD_OUT, *FITTED]:
+for point in [HELD_OUT, *FITTED, *REPEATED]:
     try:
         measured[point] = measure(*point)
     except StoppedError as error:
         raise SystemExit(str(error)) from None
     except UserError as error:  # Another copy may be training it.
         print(f"Left out for now: {error}")
-if len(measured) <= len(FITTED):
+if len(measured) <= len(FITTED) + len(REPEATED):
     raise SystemExit("Run this again when all runs have ended.")
 
 
@@ -67,11 +67,16 @@ def error_of(law: Law, point: tuple[int, float, int | None]) -> float:
     return law.bits_per_byte(*sizes) / bits_per_byte - 1
 
 
-fit = least_squares(lambda logs: [error_of(Law(*np.exp(logs)), point) for point in FITTED], np.log(LAW))
-law = Law(*(float(f"{value:.3g}") for value in np.exp(fit.x)))
+def errors(logs: np.ndarray) -> list[float]:
+    law = Law(*np.exp(logs), LAW.useful_repeats)
+    return [error_of(law, point) for point in FITTED]
+
+
+fit = least_squares(errors, np.log(LAW[:-1]))
+law = Law(*(float(f"{value:.3g}") for value in np.exp(fit.x)), LAW.useful_repeats)
 print(f"{'parameters':>12}{'tokens':>12}{'epochs':>8}{'bits per byte':>15}{'error':>8}")
-for point in [*FITTED, HELD_OUT]:
+for point in [*FITTED, HELD_OUT, *REPEATED]:
     parameters, tokens, corpus_tokens, bits = measured[point]
     epochs = tokens / corpus_tokens
     print(f"{parameters:>12,}{tokens:>12,}{epochs:>8.2f}{bits:>15.4f}{error_of(law, point):>8.1%}")
-print(f"The last run played no part in the fit.\nLAW = {law}")
+print(f"The last four runs played no part in the fit.\nLAW = {law}")

@@ -37,14 +37,14 @@ LADDER = [
 class Law(NamedTuple):
     """Hoffmann et al. (2022), with repeated text counted as Muennighoff et al. (2023) do.
 
-    Size and length share one exponent, so the best ratio of the two holds however far it is extrapolated.
+    Size and length share one exponent, since a few small runs can't tell two apart.
     """
 
     floor: float
     size_term: float
     length_term: float
     exponent: float
-    useful_repeats: float  # All repeats of a text together are worth this many more copies of it.
+    useful_repeats: float  # All repeats of a text are worth this many more copies of it. Chosen, not fitted.
 
     def bits_per_byte(self, parameters: float, tokens: float, corpus_tokens: float) -> float:
         """On fiction. Other text gives other values, but much the same order of the shapes."""
@@ -61,4 +61,15 @@ class Law(NamedTuple):
         return 1 + 3 * self.useful_repeats
 
 
-LAW = Law(floor=1.2, size_term=0.2, length_term=0.45, exponent=0.35, useful_repeats=6.0)
+LAW = Law(floor=1.33, size_term=0.198, length_term=0.228, exponent=0.364, useful_repeats=5.0)
+LARGEST_MEASURED = 2e6  # parameters
+
+
+def fewest_tokens(parameters: int) -> float:
+    """What a model must be trained on, whatever the law says.
+
+    The law was fitted on short runs, where under 2 tokens a parameter are best. Large runs are best at about
+    20. A floor of 10 gives about that, since each rung takes several times the arithmetic of the last.
+    """
+    tokens_per_parameter = min(10, parameters / LARGEST_MEASURED)
+    return tokens_per_parameter * parameters

@@ -23,7 +23,7 @@ from llama_small.training.experiment import Experiment
 from llama_small.training.planning import make_plan
 from llama_small.training.request import Request
 from llama_small.training.sampled_softmax import flops_per_token
-from llama_small.training.scaling_law import LADDER, LAW
+from llama_small.training.scaling_law import LADDER, LAW, fewest_tokens
 from llama_small.training.timing import Pace, block_flops_per_second, measure_pace
 
 # With less text than this for each token of the vocabulary, most tokens are too rare to learn.
@@ -85,11 +85,12 @@ def _choose(request: Request, hardware: Hardware, layout: Layout, seconds: float
     best: tuple[float, Choice] | None = None
     for shape, plan in _possible_shapes(settings, corpus, hardware, layout):
         tokens = tokens_within(plan)
-        loss = LAW.bits_per_byte(plan.architecture.parameters, tokens, corpus.tokens)
-        if best and loss > best[0]:  # Larger models do worse still, and take longer to measure.
-            break
+        parameters = plan.architecture.parameters
+        loss = LAW.bits_per_byte(parameters, tokens, corpus.tokens)
+        if best and (loss > best[0] or tokens < fewest_tokens(parameters)):
+            break  # Larger models do worse still, and take longer to measure.
         best = loss, Choice(shape, tokens)
-        if tokens < plan.architecture.parameters and tokens >= LAW.most_epochs * corpus.tokens:
+        if tokens < parameters and tokens >= LAW.most_epochs * corpus.tokens:
             break  # The corpus has nothing left to teach a larger model.
     if not best:
         raise UserError("--time finds no model that suits the given flags and this machine. Give --dim too.")

@@ -5,13 +5,20 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from torch.testing import assert_close
 
+from llama_small.config.architecture import Architecture
 from llama_small.config.saved import settings_from
 from llama_small.config.settings import Settings
 from llama_small.errors import UserError
+from llama_small.execution.hardware import prepare_hardware
 from llama_small.file_names import snapshots_of, step_of
+from llama_small.parallel.layout import Layout
+from llama_small.parallel.world import World
 from llama_small.run.start import dry_run, train
+from llama_small.training import time_budget
+from llama_small.training.request import Request
 from llama_small.training.sampled_softmax import flops_per_token
 from llama_small.training.timing import Pace
 from tests.support import curve, final_bytes, flags, load_model, make_trainer, run, stop_after
@@ -132,6 +139,20 @@ def test_more_time_buys_a_larger_model_until_the_corpus_is_used_up(timed, capsys
     assert "ends early" in told
     named, _ = planned(timed | {"time": "10m", "preset": "tiny"}, capsys)
     assert (named["dim"], named["hidden_dim"]) == (256, 512)
+
+
+@pytest.mark.parametrize("hours", [1, 8, 100])
+def test_hours_on_a_large_gpu_stay_near_the_published_tokens_per_parameter(small, monkeypatch, hours):
+    monkeypatch.setattr(time_budget, "block_flops_per_second", lambda *_: 4e14)
+    monkeypatch.setattr(time_budget, "expected_tokens", lambda _: 1e12)
+    monkeypatch.setattr(time_budget, "choose_micro_batch", lambda *_: 1)
+    settings = settings_from(None, {"data": small["data"], "time": f"{hours}h"})
+    cpu = torch.device("cpu")
+    hardware = prepare_hardware(settings.execution, cpu)
+    shape, tokens = time_budget._choose(Request.of(settings), hardware, Layout(World(cpu)), hours * 3600)
+    parameters = Architecture(**shape, kv_heads=shape["heads"]).parameters
+    assert 10 <= tokens / parameters <= 100
+    assert shape["vocab_size"] >= 16384
 
 
 def test_a_time_that_holds_no_step_is_refused(timed):
