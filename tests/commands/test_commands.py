@@ -92,7 +92,9 @@ def test_the_summarys_next_commands_work(command, small):
 
 
 def test_the_summary_names_overfitting(small):
-    assert "overfitting" in run(small, max_documents=4, max_steps=100, eval_every=10).description
+    unregularized = {"dropout": 0, "input_noise": 0, "head_decay": 0, "weight_decay": 0}
+    result = run(small | unregularized, max_documents=4, max_steps=100, eval_every=10)
+    assert "overfitting" in result.description
 
 
 def test_generation_is_seeded_streams_its_whole_text_and_outlasts_the_context(command, small):

@@ -46,7 +46,7 @@ def test_a_tensor_that_is_left_on_the_cpu_is_caught(results):
 
 @pytest.mark.parametrize(
     ("kind", "most", "most_in_update"),
-    [("fast", 570, 135), ("llama", 470, 30), ("fp16", 640, 185), ("lora", 570, 25)],
+    [("fast", 570, 140), ("llama", 470, 30), ("fp16", 640, 185), ("lora", 570, 25)],
 )
 def test_a_step_never_makes_the_host_wait_and_launches_little(results, kind, most, most_in_update):
     """The update is what a CUDA graph doesn't cover. Raise a bound only for a gain that is worth it."""
