@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+import torch._inductor.compile_fx  # If it were first imported during a test, it would keep that test's mocks.
 from hypothesis import settings
 
 from llama_small.__main__ import dispatch

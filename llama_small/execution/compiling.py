@@ -60,8 +60,10 @@ def compile_failures_named() -> Iterator[None]:
         if not any(kind.__name__ == "BackendCompilerFailed" for kind in type(error).__mro__):
             raise
         cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torch's compile cache")
+        cause = getattr(error, "inner_exception", error)
+        first_line = f"{type(cause).__name__}: {cause}".splitlines()[0]
         raise CompileError(
-            f"torch.compile failed ({str(error).splitlines()[0]}). Pass --no-compile. If an earlier "
+            f"torch.compile failed ({first_line}). Pass --no-compile. If an earlier "
             f"run was killed while compiling, deleting {cache} cures it."
         ) from error
 

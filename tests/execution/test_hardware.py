@@ -115,7 +115,7 @@ def test_a_failure_of_the_compiler_is_one_line(monkeypatch):
         torch, "compile", lambda function, dynamic: compile(function, backend=lambda *_: 1 / 0)
     )
     compiled = Hardware(CPU, torch.float32, compiles=True, may_round=True).compiled(lambda x: x + 1)
-    with pytest.raises(CompileError, match="--no-compile"):
+    with pytest.raises(CompileError, match=r"ZeroDivisionError: division by zero.*--no-compile"):
         compiled(torch.ones(1))
 
 

@@ -62,6 +62,6 @@ def test_the_softmax_has_a_gradient_without_its_kernel(monkeypatch):
 
 def test_without_the_compilers_setting_a_run_is_eager(small, monkeypatch, capsys):
     monkeypatch.setattr("llama_small.execution.compiling._obstacle", lambda device, dtype: None)
-    monkeypatch.setattr("torch._dynamo.config", object())
+    monkeypatch.setattr("llama_small.execution.compiling.torch", SimpleNamespace(__version__="9.0"))
     assert run(small, compile=True, max_steps=1).summary["steps"] == 1
     assert "without torch.compile" in capsys.readouterr().err
