@@ -20,6 +20,7 @@ from llama_small.config.data_settings import READING_SETTINGS, DataSettings
 from llama_small.config.execution_settings import ExecutionSettings
 from llama_small.config.fields import refuse_unknown
 from llama_small.config.generation_settings import (
+    ANSWER_TOKENS,
     GGUF_TYPES,
     LIKELIHOOD_TASKS,
     GenerationSettings,
@@ -45,7 +46,6 @@ if TYPE_CHECKING:
 __all__ = ["Completion", "Model", "TextScore", "UserError", "ablate", "evaluate", "load", "train"]
 
 Location = str | PathLike[str]
-ANSWER_TOKENS = 400
 EVALUATION_SETTINGS = (*READING_SETTINGS, "cache_dir", "compile")
 
 

@@ -7,7 +7,12 @@ from typing import Any
 from llama_small.commands.flags import Parser
 from llama_small.config.data_settings import READING_SETTINGS, DataSettings
 from llama_small.config.execution_settings import ExecutionSettings
-from llama_small.config.generation_settings import LIKELIHOOD_TASKS, GenerationSettings, ScoringSettings
+from llama_small.config.generation_settings import (
+    ANSWER_TOKENS,
+    LIKELIHOOD_TASKS,
+    GenerationSettings,
+    ScoringSettings,
+)
 from llama_small.config.settings import ModelSettings
 from llama_small.console import aligned, printable
 from llama_small.evaluation.tasks.answers import TASKS
@@ -18,6 +23,11 @@ Record = dict[str, Any]
 NAMING = ("model", "step")
 PARTS = ("paths", "files")
 LEFT_ALIGNED = ("model", "path", "file", "predictions")
+ANSWERING_HELP = {
+    "max_new_tokens": f"stop after this many tokens (default: {ANSWER_TOKENS})",
+    "temperature": "0 always takes the likeliest token "
+    f"(default: 0, or {GenerationSettings.temperature} with several samples)",
+}
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -66,9 +76,7 @@ def _parser() -> Parser:
     parser.add_settings(
         "execution", ExecutionSettings, only=["device", "precision", "compile", "micro_batch_size"]
     )
-    parser.add_settings(
-        "generating answers (where the default is greedy, and 400 tokens)", GenerationSettings
-    )
+    parser.add_settings("generating answers", GenerationSettings, help_texts=ANSWERING_HELP)
     return parser
 
 

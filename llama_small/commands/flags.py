@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from llama_small.config import fields
@@ -12,7 +12,15 @@ from llama_small.config.own_code import OneOfOrOwn
 from llama_small.errors import UserError
 from llama_small.locations import without_secrets
 
-METAVARS: dict[Any, str] = {fields.path: "PATH", str: "NAME", fields.text: "TEXT"}
+METAVARS: dict[Any, str] = {
+    fields.path: "PATH",
+    str: "NAME",
+    fields.text: "TEXT",
+    fields.count: "N",
+    fields.whole: "N",
+    fields.vocabulary: "N",
+    fields.duration: "TIME",
+}
 EXAMPLES = {
     "train": "--data corpus/ --time 10m --out runs/mine",
     "finetune": "--model runs/mine --data instructions.json --lora",
@@ -55,13 +63,14 @@ class Parser(argparse.ArgumentParser):
         without: Collection[str] = (),
         axes: Collection[str] = (),
         only: Collection[str] = (),
+        help_texts: Mapping[str, str] = {},
     ) -> None:
-        """Each of `axes` takes several values, and gives a list."""
+        """Each of `axes` takes several values, and gives a list. `help_texts` replace the settings' own."""
         group = self.add_argument_group(title)
         for field in dataclasses.fields(settings):
             if field.name in without or (only and field.name not in only):
                 continue
-            parse, text = field.metadata["parse"], field.metadata["help"]
+            parse = field.metadata["parse"]
             options: dict[str, Any] = {}
             if parse is fields.switch and field.name in axes:
                 options |= {"nargs": "*", "choices": ["true", "false"], "action": _Switches}
@@ -78,8 +87,9 @@ class Parser(argparse.ArgumentParser):
                 options.setdefault("nargs", "+")
             elif field.metadata["many"]:
                 options |= {"nargs": "+", "action": "extend"}
-            if field.default not in (None, ()) and field.default is not False:
-                text += f" (default: {field.default})"
+            if options.get("nargs") == "+":
+                options["metavar"] = (options["metavar"], "MORE")
+            text = help_texts.get(field.name) or _help_text(field)
             group.add_argument(fields.flag_name(field.name), help=text.replace("%", "%%"), **options)
 
     def add_switch(self, flag: str, text: str) -> None:
@@ -108,3 +118,10 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         message = " ".join(map(without_secrets, message.split(" ")))  # It may quote a misplaced URL.
         raise UserError(f"{message.rstrip('.')} (see `{self.prog} --help`).")
+
+
+def _help_text(field: dataclasses.Field[Any]) -> str:
+    text: str = field.metadata["help"]
+    if field.default in (None, ()) or field.default is False:
+        return text
+    return f"{text} (default: {'yes' if field.default is True else fields.as_text(field.default)})"

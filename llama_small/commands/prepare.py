@@ -15,7 +15,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_json()
     parser.add_settings("data", DataSettings)
     parser.add_settings(
-        "length, which bounds the reading of a huge corpus", LengthSettings, ["epochs", "max_steps"]
+        "length, which bounds the reading of a huge corpus", LengthSettings, only=["max_tokens"]
     )
     flags = parser.given(arguments)
     as_json = flags.pop("json")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from llama_small.commands import finetune_help
 from llama_small.commands.flags import Parser
 from llama_small.config.saved import settings_from
 from llama_small.config.settings import FIXED_BY_BASE, GROUPS
@@ -15,8 +16,12 @@ from llama_small.process import importing
 
 
 def add_training_settings(parser: Parser, tunes: bool, axes: Collection[str] = ()) -> None:
-    for title, group in ({"fine-tuning": TuningSettings} | GROUPS if tunes else GROUPS).items():
-        parser.add_settings(title, group, FIXED_BY_BASE if tunes else (), axes)
+    if tunes:
+        for title, group in ({"fine-tuning": TuningSettings} | GROUPS).items():
+            parser.add_settings(title, group, FIXED_BY_BASE, axes, help_texts=finetune_help.HELP)
+    else:
+        for title, group in GROUPS.items():
+            parser.add_settings(title, group, axes=axes)
 
 
 def training_parser(description: str | None, tunes: bool) -> Parser:

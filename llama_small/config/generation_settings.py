@@ -7,6 +7,7 @@ from llama_small.config.fields import Checked, setting
 from llama_small.config.tuning_settings import Fields
 from llama_small.errors import UserError
 
+ANSWER_TOKENS = 400  # the most that a checked answer gets by default
 GGUF_TYPES = ("f16", "f32", "q8_0")
 LIKELIHOOD_TASKS = ("pairs", "choice", "last-word")
 

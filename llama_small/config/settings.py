@@ -23,17 +23,19 @@ LENGTH_SETTINGS = ("epochs", "max_steps", "max_tokens", "time")
 @dataclass(frozen=True)
 class ModelSettings(Checked):
     preset: str = setting("tiny", OneOf(tuple(PRESETS)), "model size; the flags below adjust it")
-    dim: int | None = setting(None, parse.count, "width")
-    layers: int | None = setting(None, parse.count, "number of blocks")
-    heads: int | None = setting(None, parse.count, "query heads")
-    kv_heads: int | None = setting(None, parse.count, "key and value heads")
-    hidden_dim: int | None = setting(None, parse.count, "width inside the MLP")
-    seq_len: int | None = setting(None, parse.count, "tokens in a sequence, and the model's context")
+    dim: int | None = setting(None, parse.count, "width (default: the preset's)")
+    layers: int | None = setting(None, parse.count, "number of blocks (default: the preset's)")
+    heads: int | None = setting(None, parse.count, "query heads (default: the preset's)")
+    kv_heads: int | None = setting(None, parse.count, "key and value heads (default: by --heads)")
+    hidden_dim: int | None = setting(None, parse.count, "width inside the MLP (default: by --dim)")
+    seq_len: int | None = setting(
+        None, parse.count, "tokens in a sequence, and the model's context (default: the preset's)"
+    )
     tie_embeddings: bool = setting(False, parse.switch, "use the embedding as the head")
     rope_theta: float | None = setting(None, parse.positive, "base of RoPE's wavelengths (default: 10000)")
     variant: str = setting("none", OneOfOrOwn(("none",)), "NAME(model) changes the model in place")
     dropout: float | None = setting(
-        None, parse.below_one, "after attention and the MLP (default: none, unless the text repeats)"
+        None, parse.below_one, "after attention and the MLP (default: 0, unless the text repeats)"
     )
     init_from: str | None = setting(None, parse.path, "go on training this run, model folder or Hub model")
 
@@ -63,38 +65,67 @@ class LengthSettings(Checked):
 @dataclass(frozen=True)
 class OptimizationSettings(Checked):
     recipe: str | None = setting(
-        None, OneOf(("fast", "llama")), "first weights, and the defaults below (default: fast)"
+        None,
+        OneOf(("fast", "llama")),
+        "first weights, and the defaults below, which are fast's and can be seen with --dry-run "
+        "(default: fast, or llama with --init-from)",
     )
     optimizer: str | None = setting(
-        None, OneOfOrOwn(("muon", "adamw")), "or NAME(parameters, lr) (default: the recipe's)"
+        None, OneOfOrOwn(("muon", "adamw")), "or NAME(parameters, lr) (default: muon)"
     )
     scheduler: str | None = setting(
-        None, OneOfOrOwn(tuple(SCHEDULERS)), "shape of the learning rate, or NAME(progress)"
+        None, OneOfOrOwn(tuple(SCHEDULERS)), "shape of the learning rate, or NAME(progress) (default: wsd)"
     )
-    warmup: str | None = setting(None, parse.steps_or_percent, "steps (2000) or a share of the run (5%)")
-    lr: float | None = setting(None, parse.positive, "peak learning rate, on AdamW's scale")
+    warmup: str | None = setting(
+        None, parse.steps_or_percent, "steps (2000) or a share of the run (default: 3%)"
+    )
+    lr: float | None = setting(
+        None, parse.positive, "peak learning rate, on AdamW's scale (default: by the width and the length)"
+    )
     table_lr_ratio: float | None = setting(
-        None, parse.positive, "with muon, scales the learning rates of the embedding and the head"
+        None,
+        parse.positive,
+        "with muon, scales the learning rates of the embedding and the head (default: by the default --lr)",
     )
     min_lr_ratio: float = setting(0.0, parse.share, "last learning rate as a share of the peak")
-    decay_fraction: float | None = setting(None, parse.share, "share of a wsd run spent decaying")
-    weight_decay: float | None = setting(None, parse.non_negative, "decoupled weight decay")
+    decay_fraction: float | None = setting(
+        None, parse.share, "share of a wsd run spent decaying (default: 0.7)"
+    )
+    weight_decay: float | None = setting(
+        None, parse.non_negative, "decoupled weight decay (default: by the steps and the epochs)"
+    )
     head_decay: float | None = setting(
-        None, parse.non_negative, "with muon, how fast the head decays, as a multiple of the blocks' pace"
+        None,
+        parse.non_negative,
+        "with muon, how fast the head decays, as a multiple of the blocks' pace "
+        "(default: 0, or 1 if the text repeats)",
     )
     input_noise: float | None = setting(
-        None, parse.below_one, "share of a text's input tokens that are replaced at random"
+        None,
+        parse.below_one,
+        "share of a text's input tokens that are replaced at random (default: 0, unless the text repeats)",
     )
     short_start: float | None = setting(
-        None, parse.below_one, "share of the run that trains on a text's sequences cut into quarters"
+        None,
+        parse.below_one,
+        "share of the run that trains on a text's sequences cut into quarters "
+        "(default: 0.4, unless the run is short or the text repeats)",
     )
-    beta1: float | None = setting(None, parse.below_one, "momentum")
-    beta2: float | None = setting(None, parse.below_one, "decay of the squared gradients")
-    clip: float | None = setting(None, parse.non_negative, "largest gradient norm; 0 turns it off")
+    beta1: float | None = setting(None, parse.below_one, "momentum (default: 0.85, or more in a long run)")
+    beta2: float | None = setting(
+        None, parse.below_one, "decay of the squared gradients (default: 0.95, or more in a long run)"
+    )
+    clip: float | None = setting(
+        None, parse.non_negative, "largest gradient norm; 0 turns it off (default: 0)"
+    )
     loss: str | None = setting(
-        None, OneOfOrOwn(("exact", "sampled")), "in training, or NAME(logits, targets); validation is exact"
+        None,
+        OneOfOrOwn(("exact", "sampled")),
+        "in training, or NAME(logits, targets); validation is exact (default: sampled where that is faster)",
     )
-    batch_size: int | None = setting(None, parse.count, "sequences in a step, over all processes")
+    batch_size: int | None = setting(
+        None, parse.count, "sequences in a step, over all processes (default: by the length)"
+    )
     seed: int = setting(0, parse.whole, "seed of the first weights, data order and random draws")
 
 

@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from llama_small.config.fields import as_arguments
 from llama_small.config.own_code import is_own_code, short_reference
 from llama_small.console import duration, printable, short
 from llama_small.data.dataset import Dataset
@@ -14,6 +15,7 @@ from llama_small.training.experiment import Experiment
 from llama_small.training.sampled_softmax import candidate_count
 
 NOTICEABLE_LOSS = 0.01
+FINER_SETTINGS = ("beta1", "beta2", "weight_decay", "clip", "short_start", "dropout", "input_noise")
 
 
 def describe_plan(
@@ -85,7 +87,9 @@ def _describe_recipe(experiment: Experiment) -> list[str]:
         lines.append(
             "The optimizer has its own defaults: --weight-decay, --beta1 and --beta2 don't reach it."
         )
-    return lines
+    values = {name: getattr(plan, name) for name in FINER_SETTINGS if getattr(plan, name)}
+    lines.append(" ".join(as_arguments(values)))
+    return list(filter(None, lines))
 
 
 def _describe_layout(experiment: Experiment, ranks: int) -> str:

@@ -1,5 +1,6 @@
 """The manual and --help agree with the parsers."""
 
+import json
 import re
 import shlex
 
@@ -8,8 +9,9 @@ import pytest
 from llama_small import __version__
 from llama_small.__main__ import COMMANDS, dispatch
 from llama_small.commands.flags import Parser
+from llama_small.config.fields import as_text
 from llama_small.errors import UserError
-from tests.support import ROOT
+from tests.support import ROOT, run
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NAMES = [*COMMANDS, "ablate finetune"]
@@ -78,3 +80,21 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_version(capsys):
     dispatch(["--version"])
     assert capsys.readouterr().out == f"llama_small {__version__}\n"
+
+
+@pytest.mark.parametrize("name", ["train", "finetune"])
+def test_the_defaults_in_help_are_those_of_a_run(name, capsys, monkeypatch, small, tuning):
+    monkeypatch.setenv("COLUMNS", "1000")
+    text = re.sub(r"\n {10,}", " ", help_of(name, capsys))
+    stated = dict(re.findall(r"^  --([a-z0-9-]+) .*\(default: ([\w.]+)[),;]", text, re.MULTILINE))
+    values = small | {"batch_size": None} if name == "train" else tuning | {"batch_size": None, "lr": None}
+    folder = run(values, max_steps=1, out="run").folder
+    used = json.loads((folder / "config.json").read_text())["settings"]
+    # These follow the data, or have no effect on this run.
+    unchecked = {"epochs", "seq-len", "short-start", "decay-fraction", "device", "precision", "csv-quotes"}
+    unchecked.add("val-bytes")  # It is recorded as a number.
+    checked = {flag: value for flag, value in stated.items() if used.get(flag.replace("-", "_")) is not None}
+    assert len(checked) > 20
+    for flag in checked.keys() - unchecked:
+        value = used[flag.replace("-", "_")]
+        assert checked[flag] == ("yes" if value is True else as_text(value)), flag
