@@ -7,7 +7,7 @@ print(model.generate("Once upon a time", temperature=0), model.evaluate("test.tx
 """
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike, fspath
@@ -210,8 +210,9 @@ def _decoding(settings: dict[str, Any]) -> GenerationSettings:
     return GenerationSettings(**settings)
 
 
-def _files(data: Iterable[Location], settings: dict[str, Any]) -> DataSettings:
-    return DataSettings.among(settings | {"data": [fspath(location) for location in data]})
+def _files(data: Iterable[Location | Sequence[Location]], settings: dict[str, Any]) -> DataSettings:
+    lists = [[one] if isinstance(one, str | PathLike) else one for one in data]
+    return DataSettings.among(settings | {"data": [fspath(location) for one in lists for location in one]})
 
 
 def _unused_predictions_file(task: str) -> Path:

@@ -1,13 +1,12 @@
 """`ablate.sh` against the same cells' own commands, one for each core at a time, as `xargs -P` runs them."""
 
 import shlex
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from timing import report, timed
+from timing import LLAMA_SMALL, report, timed
 
 from llama_small.process import usable_cores
 
@@ -44,6 +43,5 @@ def grid() -> None:
 
 
 def _alone(cell: dict[str, str], out: str) -> list[str]:
-    """Without torchrun, which one process doesn't need."""
     _, *arguments = shlex.split(cell["command"])
-    return [sys.executable, *arguments, "--out", out, "--json"]
+    return [*LLAMA_SMALL, *arguments, "--out", out, "--json"]

@@ -31,8 +31,15 @@ from llama_small.reading.sources import choose_sources, joined, sources_to_score
 class CellTask:
     def __init__(self, kind: str, locations: tuple[str, ...]) -> None:
         """Reads the questions now, so that a mistake comes out before the training."""
-        self._questions = read_questions(kind, DataSettings(data=locations))
+        self._data = DataSettings(data=locations)
+        self._questions = read_questions(kind, self._data)
         self.description = {"kind": kind, "label": self._questions.label, "key": self._questions.key}
+
+    def check_not_trained_on(self, data: DataSettings) -> None:
+        trained = [file for source in choose_sources(data).training for file in source.files]
+        for file in joined(sources_to_score(self._data)).files:
+            if any(_is_copy(file, other) for other in trained):
+                raise UserError(f"--task-data {file.name} is also trained on. Take it out of --data.")
 
     def score(self, study: Study, trials: list[Trial], grid: Grid) -> None:
         """The best/ of each finished cell, once."""

@@ -76,6 +76,8 @@ class _Sweep:
         self._study = study
         self._settings = settings
         self._task = CellTask(settings.task, settings.task_data) if settings.task else None
+        if self._task:
+            self._task.check_not_trained_on(asked[0].settings.data)
         self._test = FinalTest(settings.test_data, asked[0].settings) if settings.test_data else None
         self._is_timed = bool(asked[0].settings.length.time)
         if self._is_timed:
@@ -83,9 +85,10 @@ class _Sweep:
         else:
             self._grid = make_grid(asked, seeds, settings.nproc_per_node, study.earlier)
         validation_sets = self._grid.settings[0].experiment.data.validation_sets
-        named_source(settings.rank_by, [one.name for one in validation_sets if len(validation_sets) > 1])
         task = self._task.description if self._task else None
         self._question = Question(settings.rank_by, task, list(settings.best_of), settings.resolve)
+        if not self._question.ranks_by_task:
+            named_source(settings.rank_by, [one.name for one in validation_sets if len(validation_sets) > 1])
         self._earlier = earlier_cells(study, asked, self._grid, self._question)
 
     def run(self) -> Outcome:

@@ -24,10 +24,11 @@ def main(arguments: Sequence[str]) -> None:
 
     from llama_small.data.text.corpus import open_corpus
     from llama_small.data.text.statistics import describe
+    from llama_small.data.text.survey import Budget
     from llama_small.data.token_cache import Cache
 
     cache = Cache(settings.cache_dir)
-    facts = describe(open_corpus(settings, length.max_tokens))
+    facts = describe(open_corpus(settings, Budget(length.max_tokens, length.max_tokens)))
     facts |= {"cache_dir": str(cache.folder), "cache_bytes": cache.size()}
     print(json.dumps(facts) if as_json else _table(facts))
 

@@ -34,7 +34,7 @@ def choose(trials: list[Trial], axes: Collection[str], measure: Measure) -> list
         survivors = [(point, trial) for point, trial in tried if trial.status != "diverged"]
         best = None
         if survivors and all(t.status == "finished" and measure.of(t) is not None for _, t in survivors):
-            best, _ = min(survivors, key=lambda survivor: measure.cost(survivor[1]))
+            best, _ = min(survivors, key=lambda survivor: measure.order(survivor[1]))
         choices.append(Choice(setting, tried, best))
     return choices
 

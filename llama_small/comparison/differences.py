@@ -16,6 +16,8 @@ from llama_small.errors import UserError
 from llama_small.file_names import CONFIG_FILE, is_run_folder
 
 Columns = dict[str, list[str]]  # for each name, each trial's value
+# What goes without saying along an axis.
+IMPLIED = {"weights": ["data"], "lora": ["lora_rank", "lora_alpha", "lora_dropout", "lora_targets"]}
 
 
 def find_trials(arguments: Sequence[str]) -> list[Trial]:
@@ -38,6 +40,7 @@ def find_trials(arguments: Sequence[str]) -> list[Trial]:
 
 def other_differences(trials: list[Trial], axes: Collection[str]) -> list[str]:
     """In words, what differs among the runs and is no axis."""
+    axes = {*axes, *(name for axis in axes for name in IMPLIED.get(axis, ()))}
     flags = [name for name in _asked(trials) | _resolved(trials) if name not in axes]
     words = [{"max_steps": "steps"}.get(name, flag_name(name)) for name in flags]
     words += [CONTENT_NAMES[name] for name in _contents(trials, CONTENT_NAMES) if name not in axes]

@@ -2,13 +2,13 @@
 
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean
 from typing import Any
 
 from llama_small.comparison.best_of import Choice, choose, without
-from llama_small.comparison.intervals import Comparison, Interval
+from llama_small.comparison.intervals import Comparison, Interval, comparable_means
 from llama_small.comparison.labels import Point, label
 from llama_small.comparison.measures import Measure, Question, choose_measure, sources_of
 from llama_small.comparison.trials import Trial
@@ -23,7 +23,6 @@ class Setting:
     points: list[Point]
     trials: list[Trial]
     unranked_because: str = ""
-    plain_mean: float = 0.0
     mean: float = 0.0  # with an estimate in place of each seed that only other settings have
     behind: Interval | None = None  # the first setting
     noise: float | None = None
@@ -104,7 +103,21 @@ class Findings:
     @property
     def winner(self) -> Trial | None:
         """The best run of the first setting."""
-        return min(self.ranked[0].finished, key=self.measure.cost) if self.ranked else None
+        return min(self.ranked[0].finished, key=self.measure.order) if self.ranked else None
+
+    def paired_trials(self) -> list[list[Trial]]:
+        """Each ranked setting's runs. The most widely shared seeds come first, so that like meets like."""
+        sharing = Counter(trial.seed for trial in self.judged)
+        return [sorted(setting.finished, key=lambda trial: -sharing[trial.seed]) for setting in self.ranked]
+
+    def means(self, score: Callable[[Trial], float | None]) -> dict[Setting, float]:
+        """Of the ranked settings whose runs all have this score, comparable even if their seeds differ."""
+        rows = {}
+        for setting, trials in zip(self.ranked, self.paired_trials(), strict=True):
+            known = [value for value in map(score, trials) if value is not None]
+            if len(known) == len(trials):
+                rows[setting] = known
+        return dict(zip(rows, comparable_means(list(rows.values())), strict=True)) if rows else {}
 
     def is_noisy(self, setting: Setting) -> bool:
         return bool(setting.noise and self.noise and setting.noise > NOISY_RATIO * self.noise)
@@ -172,20 +185,17 @@ def _settings(trials: list[Trial]) -> list[Setting]:
 def _compare(findings: Findings) -> None:
     settings = findings.ranked
     measure = findings.measure
-    # Runs are paired in this order. The most widely shared seeds come first, so that like meets like.
-    sharing = Counter(trial.seed for trial in findings.judged)
-    costs = [
-        [measure.cost(trial) for trial in sorted(setting.finished, key=lambda trial: -sharing[trial.seed])]
-        for setting in settings
-    ]
+    costs = [list(map(measure.cost, trials)) for trials in findings.paired_trials()]
     matches = _matches(findings)
     averaged_effects = sum(len(pairs) > 1 for pairs in matches.values())
     comparison = Comparison(costs, averaged_effects, measure.resolution)
-    means = comparison.means
-    first = int(means.argmin())
+    means = findings.means(measure.of)
+    losses = findings.means(lambda trial: trial.at_best(measure.curve))
+    # Small models often have equal accuracies. The loss then decides their order.
+    ranked = sorted(settings, key=lambda setting: (measure.sign * means[setting], losses[setting]))
+    first = settings.index(ranked[0])
     for index, setting in enumerate(settings):
-        setting.mean = measure.sign * float(means[index])
-        setting.plain_mean = measure.sign * fmean(costs[index])
+        setting.mean = means[setting]
         setting.behind = comparison.difference([(index, first)]) if index != first else None
         setting.noise = comparison.own_deviation(index)
     for (axis, worse, better), pairs in matches.items():
@@ -198,7 +208,7 @@ def _compare(findings: Findings) -> None:
         needed = None if gain.is_real else comparison.seeds_to_resolve(list(pairs))
         findings.effects.append(Effect(axis, better, worse, gain, by_match, seeds, needed))
     findings.noise = comparison.deviation
-    findings.ranked = sorted(settings, key=lambda setting: measure.sign * setting.mean)
+    findings.ranked = ranked
 
 
 def _matches(findings: Findings) -> dict[tuple[str, str, str], dict[tuple[int, int], Point]]:

@@ -13,9 +13,10 @@ from scipy import special
 # their seeds mostly err together, so all of them stay under 5%.
 ERROR_RATE = 0.018
 ERROR_RATE_OF_TWO_SEEDS = 0.003
-# Of that, what goes to intervals that borrow the other settings' noise, and to those that use a pair's alone.
-# The rest is held back, since a noisy setting can look quiet by chance.
-POOLED_SHARE = 0.7
+# Intervals that borrow the grid's noise get that rate in a grid of this many settings. In a larger grid they
+# get less in proportion, since each setting is one more that may be noisy and look quiet by chance.
+SETTINGS_AT_THE_FULL_RATE = 4.4
+# Intervals that use a pair's noise alone get this share of it.
 ALONE_SHARE = 0.1
 # A setting with this many times the median variance says nothing about the noise of the others.
 MOST_POOLED_RATIO = 20
@@ -83,9 +84,11 @@ class Noise:
             scatter = np.sqrt(1 + multiple**2 / (2 * later_freedom))  # of the difference and of its margin
             return np.asarray((multiple + special.ndtri(POWER) * scatter) * np.sqrt(variance / seeds))
 
-        if self.own.shape[-1] == 2:  # There is nothing to borrow from.
+        settings = self.own.shape[-1]
+        if settings == 2:  # There is nothing to borrow from.
             return width(alone, self._seeds - 1, 1)
-        return np.minimum(width(variance, freedom, POOLED_SHARE), width(alone, self._seeds - 1, ALONE_SHARE))
+        borrowing = width(variance, freedom, SETTINGS_AT_THE_FULL_RATE / settings)
+        return np.minimum(borrowing, width(alone, self._seeds - 1, ALONE_SHARE))
 
     def _with_pool(self, pairs: Pairs, alone: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A variance that is never below the pool's, and its degrees of freedom."""
@@ -100,7 +103,24 @@ class Noise:
         # Welch and Satterthwaite's: what exceeds the pool is known from these seeds alone.
         own_freedom = self._seeds - 1
         doubt = self.pooled**2 / self._pooled_freedom + (variance - self.pooled) ** 2 / own_freedom
-        return left * variance, np.clip(variance**2 / doubt, own_freedom, self._pooled_freedom)
+        freedom = np.clip(variance**2 / doubt, own_freedom, self._pooled_freedom)
+        return np.maximum(left * variance, alone), freedom  # Both of a pair may be noisy.
+
+
+def comparable_means(scores: list[list[float]]) -> list[float]:
+    """Each setting's mean, with an estimate in place of each seed that only other settings have."""
+    filled = _padded(scores)
+    for seed in range(1, filled.shape[1]):
+        so_far = filled[:, :seed].mean(1)
+        is_missing = np.isnan(filled[:, seed])
+        seed_effect = (filled[:, seed] - so_far)[~is_missing].mean()
+        filled[is_missing, seed] = so_far[is_missing] + seed_effect
+    return list(filled.mean(1).tolist())
+
+
+def _padded(scores: list[list[float]]) -> np.ndarray:
+    seeds = max(map(len, scores))
+    return np.array([row + [np.nan] * (seeds - len(row)) for row in scores])
 
 
 class Comparison:
@@ -110,24 +130,13 @@ class Comparison:
         self, scores: list[list[float]], averaged_effects: int = 0, resolution: float = ROUNDING
     ) -> None:
         self._counts = np.array([len(row) for row in scores])
-        self._scores = np.array([row + [np.nan] * (self._counts.max() - len(row)) for row in scores])
+        self._scores = _padded(scores)
         self._claims = len(scores) * (len(scores) - 1) // 2 + averaged_effects
         self._noises = {
             seeds: Noise(self._scores[self._counts >= seeds, :seeds], resolution)
             for seeds in sorted(set(self._counts.tolist()))
             if seeds > 1 and (self._counts >= seeds).sum() > 1
         }
-
-    @property
-    def means(self) -> np.ndarray:
-        """With an estimate in place of each seed that only other settings have."""
-        filled = self._scores.copy()
-        for seed in range(1, filled.shape[1]):
-            so_far = filled[:, :seed].mean(1)
-            is_missing = self._counts <= seed
-            seed_effect = (filled[:, seed] - so_far)[~is_missing].mean()
-            filled[is_missing, seed] = so_far[is_missing] + seed_effect
-        return np.asarray(filled.mean(1))
 
     @property
     def deviation(self) -> float | None:

@@ -9,6 +9,7 @@ from llama_small.errors import UserError
 from llama_small.locations import short_name
 
 WHOLE_LOSS = "loss"
+ACCURACY = "accuracy"
 UNITS = {"val_loss": "nats per token", "val_bits_per_byte": "bits per byte"}
 
 
@@ -16,10 +17,14 @@ UNITS = {"val_loss": "nats per token", "val_bits_per_byte": "bits per byte"}
 class Question:
     """What a study asks of its runs, as study.json keeps it."""
 
-    rank_by: str | None = None  # WHOLE_LOSS, or a validation source. By default, the task if there is one.
+    rank_by: str | None = None  # WHOLE_LOSS, ACCURACY or a validation source. By default, the task if any.
     task: dict[str, str] | None = None  # its kind, and the label and key of its questions
     best_of: list[str] = field(default_factory=list)
     resolve: float | None = None
+
+    @property
+    def ranks_by_task(self) -> bool:
+        return bool(self.task) and self.rank_by in (None, ACCURACY)
 
 
 @dataclass(frozen=True)
@@ -60,13 +65,18 @@ class Measure:
         assert score is not None
         return self.sign * score
 
+    def order(self, trial: Trial) -> tuple[float, float | None]:
+        """The lowest is the best run. Small models often have equal accuracies, and the loss then decides."""
+        return self.cost(trial), trial.at_best(self.curve)
+
 
 def choose_measure(trials: list[Trial], question: Question) -> Measure:
     """For finished runs on one validation text."""
     # A loss is per token, and depends on the context. Bits per byte at least measure the same text.
     units = {(t.config["fingerprints"]["tokenizer"], t.config["settings"]["seq_len"]) for t in trials}
     curve = "val_bits_per_byte" if len(units) > 1 else "val_loss"
-    if question.task and not question.rank_by:
+    if question.ranks_by_task:
+        assert question.task
         scores: list[dict[str, Any]] = [trial.task_scores for trial in trials if trial.task_scores]
         # Seeds often agree to the last question by chance.
         one_question = 1 / scores[0]["questions"] if scores else ROUNDING

@@ -139,12 +139,10 @@ def _choices(findings: Findings, axis: str) -> str:
             for point in trial.points
             if trial.status == "finished" and without(point, [axis]) == without(chosen, [axis])
         }
-        axes.plot(
-            np.array([scores.get(value) for value in values], float), marker="o", markersize=2.5, **style
-        )
-        axes.plot(
-            values.index(chosen[axis]), scores.get(chosen[axis], np.nan), marker="o", markersize=7, **style
-        )
+        line = np.array([scores.get(value) for value in values], float)
+        best = values.index(chosen[axis])
+        axes.plot(line, marker="o", markersize=2.5, **style)
+        axes.plot(best, line[best], marker="o", markersize=7, **style)
     _name_ticks(axes, values)
     return _svg(figure)
 

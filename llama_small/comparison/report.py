@@ -53,12 +53,22 @@ class Outcome:
                 | {"is_beaten": behind["is_real"] and behind["estimate"] > 0}
                 | {f"mean/{source}": mean for source, mean in row["sources"].items()}
             )
-        return records
+        return self._with_numbers(records)
 
     @property
     def cells(self) -> list[dict[str, Any]]:
         """A flat record for each run."""
-        return list(self.results["cells"])
+        return self._with_numbers(self.results["cells"])
+
+    def _with_numbers(self, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """An axis whose values are all numbers is given as numbers, so that it sorts and plots."""
+        records = [dict(record) for record in records]
+        for axis, values in self.results.get("axes", {}).items():
+            with suppress(ValueError):
+                numbers = {value: int(value) if value.isdigit() else float(value) for value in values}
+                for record in records:
+                    record[axis] = numbers[record[axis]]
+        return records
 
     def __fspath__(self) -> str:
         return str(self.folder)

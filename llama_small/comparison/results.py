@@ -23,16 +23,22 @@ def ranking_rows(findings: Findings) -> list[list[str]]:
     beside = _other_scores(findings)
     title = "accuracy" if measure.task else f"loss on {measure.source}" if measure.source else "best loss"
     sizes = ["parameters", "steps", "tokens", "seconds", "seeds"]
+    scores = [measure.of, *beside.values()]
+    columns = [findings.means(score) for score in scores]
     rows = [["", "setting", title, "behind the first (95%)", *beside, *sizes]]
     for rank, setting in enumerate(findings.settings, 1):
         trials = setting.trials if setting.unranked_because else setting.finished
+        first, *others = (
+            _shown([means[setting]] if setting in means else map(score, trials))
+            for score, means in zip(scores, columns, strict=True)
+        )
         rows.append(
             [
                 "" if setting.unranked_because else str(rank),
                 setting.label,
-                _shown(map(measure.of, trials)),
+                first,
                 amount(setting.behind) if setting.behind else setting.unranked_because,
-                *(_shown(map(score, trials)) for score in beside.values()),
+                *others,
                 _shown((trial.parameters for trial in trials), short),
                 _shown((trial.spent("steps") for trial in trials), "{:,.0f}".format),
                 _shown((trial.spent("tokens") for trial in trials), short),
@@ -148,9 +154,9 @@ def _setting(setting: Setting, findings: Findings) -> dict[str, Any]:
     return {
         "setting": setting.points[0],
         "same_as": setting.points[1:],
-        "mean": setting.plain_mean,
+        "mean": setting.mean,
         "sources": {
-            source: _mean(trial.at_best(f"{curve}/{source}") for trial in setting.finished)
+            source: findings.means(partial(Trial.at_best, name=f"{curve}/{source}"))[setting]
             for source in findings.sources
         },
         "seeds": len(setting.finished),

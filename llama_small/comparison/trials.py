@@ -107,11 +107,11 @@ class Trial:
         return self._launched(["--extend", str(self.folder), "--max-tokens", str(longer)])
 
     def _launched(self, arguments: list[str]) -> str:
-        launcher = ["torchrun"]
+        command = "finetune" if self.config["requested"].get("model") else "train"
+        launcher = ["llama-small", command]
         if (processes := self.config["execution"]["processes"]) > 1:
-            launcher += ["--nproc-per-node", str(processes)]
-        module = "llama_small.finetune" if self.config["requested"].get("model") else "llama_small.train"
-        return shlex.join([*launcher, "-m", module, *arguments])
+            launcher = ["torchrun", "--nproc-per-node", str(processes), "-m", f"llama_small.{command}"]
+        return shlex.join([*launcher, *arguments])
 
 
 def is_settled(folder: Path) -> bool:

@@ -64,7 +64,7 @@ def _subject(findings: Findings) -> str:
         start = f"from scratch, with the {' and the '.join(recipes)} recipe,"
     data = names("data") or "Python's standard library"
     if "weights" in findings.axes:
-        data += " (the weights are in that order)"
+        data = f"{', '.join(value_texts('data', requests[0]['data']))} (the weights are in that order)"
     steps = span([trial.spent("steps") for trial in trials], "{:,}".format)
     measure = findings.measure
     return (
@@ -77,11 +77,9 @@ def _subject(findings: Findings) -> str:
 
 def _headline(findings: Findings) -> str:
     if not findings.ranked:
-        return "No verdict: no setting has finished without diverging."
+        return _why_nothing_is_ranked(findings)
     first, *others = findings.ranked
-    score = (
-        f"a mean {findings.measure.name} of {first.plain_mean:.4f} over {plural(len(first.finished), 'seed')}"
-    )
+    score = f"a mean {findings.measure.name} of {first.mean:.4f} over {plural(len(first.finished), 'seed')}"
     tied = [setting for setting in others if not setting.is_beaten]
     if not others:
         return f"Nothing to compare: only one setting is ranked, with {score}."
@@ -98,6 +96,13 @@ def _headline(findings: Findings) -> str:
     rivals = tied[0].label if len(tied) == 1 else f"the other {len(tied)}"
     beaten = f"{len(others) - len(tied)} of the {len(others)} others"
     return f"No single winner: {leads}. It beats {beaten}, but can't be told apart from {rivals}."
+
+
+def _why_nothing_is_ranked(findings: Findings) -> str:
+    groups = [setting.trials for setting in findings.settings] or [[trial] for trial in findings.choosing]
+    if all(any(trial.status == "diverged" for trial in trials) for trials in groups):
+        return "No verdict: every setting diverged."
+    return "No verdict yet: no setting has been trained and scored to its end."
 
 
 def _effects(findings: Findings) -> list[str]:
@@ -226,7 +231,8 @@ def _noise(findings: Findings) -> list[str]:
         notes.append("Two seeds show so little of the noise that their intervals are very wide. Add a third.")
     if len(counts) > 1:
         notes.append(
-            "The settings have different numbers of seeds. Each pair is compared on those that both have."
+            "The settings have different numbers of seeds. Each pair is compared on those that both have, "
+            "and each mean allows for how the other seeds went."
         )
     return notes
 

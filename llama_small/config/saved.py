@@ -34,6 +34,7 @@ FREE_IN_EXTENSION = (
     *names_in(LengthSettings, ExecutionSettings, RunSettings),
     *("dropout", "cache_dir", "chunk_size"),
 )
+NO_PART_OF_THE_EXPERIMENT = names_in(ExecutionSettings, RunSettings)
 DEMO_TIME = "3m"  # with no data, no size and no length
 DATA_PATHS = ("data", "val_data", "held_out")
 MODEL_NAMES = ("tokenizer", "init_from", "model")  # paths, or names on the Hub
@@ -102,20 +103,32 @@ def settings_from(config: Path | None, flags: dict[str, Any]) -> Settings:
         return settings_from_config(config, flags)
     if flags.get("extend"):
         return _settings_to_extend(Path(flags["extend"]).expanduser(), flags)
-    if flags.get("time") and flags.get("preset") in PRESETS:  # --time must leave a named preset as it is.
-        flags = {
-            name: PRESETS[flags["preset"]][name] for name in ("dim", "layers", "heads", "seq_len")
-        } | flags
     if not flags.keys() & {"data", "model", *names_in(ModelSettings, LengthSettings)}:
         flags = flags | {"time": DEMO_TIME}
-    return Settings.of(**flags)
+    return Settings.of(**_with_preset_fixed(flags, flags.get("preset")))
+
+
+def _with_preset_fixed(values: dict[str, Any], named_preset: str | None) -> dict[str, Any]:
+    """--time must leave a named preset as it is."""
+    if (
+        not values.get("time")
+        or named_preset not in PRESETS
+        or values.get("model")
+        or values.get("init_from")
+    ):
+        return values
+    preset = PRESETS[named_preset]
+    return values | {name: values.get(name) or preset[name] for name in ("dim", "layers", "heads", "seq_len")}
 
 
 def settings_from_config(path: Path, flags: dict[str, Any]) -> Settings:
     """The settings in a run's config.json, or in a JSON object of settings, changed by `flags`."""
-    asked = Settings.of(**values_from_config(path, flags) | flags)
+    values = values_from_config(path, flags) | flags
     saved = _read_config(path)
-    if "requested" not in saved or flags.keys() - {*vars(ExecutionSettings()), *vars(RunSettings())}:
+    # A run has had its preset's shape, unless --time chose another.
+    is_named = "preset" in flags or not saved.get("requested", {}).get("time")
+    asked = Settings.of(**_with_preset_fixed(values, values.get("preset") if is_named else None))
+    if "requested" not in saved or flags.keys() - {*NO_PART_OF_THE_EXPERIMENT}:
         return asked
     # A plain repeat takes the resolved values, whatever the defaults are today.
     length = {name: saved["requested"][name] for name in LENGTH_SETTINGS if name != "time"}
@@ -130,14 +143,26 @@ def values_from_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     if "requested" in values:
         resolved = values["settings"]
         values = _anywhere(values["requested"])
-        if values.get("time") and flags.keys() & {*LENGTH_SETTINGS, "extend"} - {"time"}:
-            values |= {name: resolved[name] for name in (*SHAPE_SETTINGS, "vocab_size")}
+        if values.get("time"):
+            values |= _kept_of_a_timed_run(resolved, flags)
     if flags.keys() & LENGTH_SETTINGS:  # A new length starts over, unless --extend is given again.
         values.pop("extend", None)
     for rivals in (LENGTH_SETTINGS, ("tokenizer", "vocab_size")):
         if flags.keys() & rivals:
             values |= dict.fromkeys(rivals)
     return values
+
+
+def _kept_of_a_timed_run(resolved: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Measuring again could give another model, so it takes a flag that asks for one."""
+    shape = {name: resolved[name] for name in (*SHAPE_SETTINGS, "vocab_size")}
+    if flags.keys() & {*LENGTH_SETTINGS, "extend"} - {"time"}:
+        return shape
+    changed = flags.keys() - {*NO_PART_OF_THE_EXPERIMENT}
+    if changed and changed <= {*FREE_IN_EXTENSION, "seed"} - {"time"}:
+        length = {name: resolved[name] for name in ("max_steps", "batch_size", "read_tokens")}
+        return shape | length | {"time": None}
+    return {}
 
 
 def _settings_to_extend(run: Path, flags: dict[str, Any]) -> Settings:

@@ -5,6 +5,7 @@ from llama_small.console import say
 from llama_small.data.dataset import Dataset
 from llama_small.data.examples.example_set import open_examples
 from llama_small.data.text.corpus import open_corpus
+from llama_small.data.text.survey import Budget
 from llama_small.errors import UserError
 from llama_small.reading.conversations import holds_examples, refuse_fields_beside_text
 from llama_small.reading.documents import Reader
@@ -19,7 +20,7 @@ HOW_TO_NAME_FIELDS = "If it has some, name them with --prompt-field and --respon
 CHARS_SEARCHED_FOR_MARKERS = 1 << 25
 
 
-def open_dataset(settings: Settings, tokenizer: Tokenizer | None, token_budget: int | None) -> Dataset:
+def open_dataset(settings: Settings, tokenizer: Tokenizer | None, budget: Budget) -> Dataset:
     """`tokenizer` is that of the weights which the run goes on from, if there are any."""
     tuning = settings.tuning
     sources = choose_sources(settings.data)
@@ -39,7 +40,7 @@ def open_dataset(settings: Settings, tokenizer: Tokenizer | None, token_budget: 
         if not tuning.literal_markers:
             _refuse_markers(training, as_json(tokenizer))
         say(f"Fine-tuning on all of the text: {plain} {HOW_TO_NAME_FIELDS}")
-    return open_corpus(settings.data, token_budget, tokenizer, sources, settings.model.preset)
+    return open_corpus(settings.data, budget, tokenizer, sources, settings.model.preset)
 
 
 def _refuse_markers(source: Source, tokenizer: JsonTokenizer) -> None:

@@ -124,6 +124,7 @@ class Scorer:
     @out_of_memory_named(MEMORY_ADVICE)
     @torch.inference_mode()
     def _guess(self, trees: list[Tree]) -> dict[Window, _Guesses]:
+        self._hardware.set_rounding()  # Generating or training may have changed it.
         predictors: list[int] = []
         targets: list[int] = []
         places = {}

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from llama_small.config.fields import seconds_in
 from llama_small.config.plan import Plan
 from llama_small.errors import UserError
 from llama_small.process import importing
@@ -21,14 +22,20 @@ from llama_small.process import importing
 # repays loading code that is compiled already. A GPU's figure is an estimate, for half a minute's wait.
 CPU_ACTIVATIONS_TO_REPAY = 3e8
 GPU_ACTIVATIONS_TO_REPAY = 1e11
+# --time picks a shape that has likely never been compiled here, and this long a run repays the wait.
+SECONDS_TO_REPAY = 120
 
 
 class CompileError(UserError):
     exit_code = 1
 
 
-def is_worth_compiling(plan: Plan, device: torch.device) -> bool:
-    """By the whole plan, not by what is left of it: compiled code rounds differently."""
+def is_worth_compiling(plan: Plan | None, device: torch.device, time: str | None = None) -> bool:
+    """By the whole run, not by what is left of it: compiled code rounds differently."""
+    if time:  # The plan follows from the speed, and so from this choice.
+        return seconds_in(time) >= SECONDS_TO_REPAY
+    if not plan:
+        return False
     activations = plan.tokens * plan.architecture.layers * plan.architecture.dim
     return activations >= (CPU_ACTIVATIONS_TO_REPAY if device.type == "cpu" else GPU_ACTIVATIONS_TO_REPAY)
 

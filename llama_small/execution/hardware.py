@@ -62,6 +62,11 @@ class Hardware:
         is_emulated = self.dtype not in (torch.float32, _native_precision(self.device))
         return measure_flops(self, size=128 if is_emulated else 1024, repeats=4)
 
+    def set_rounding(self) -> None:
+        """Whether a GPU rounds fp32 products to TF32. torch keeps one choice for the whole process."""
+        if self.device.type == "cuda":
+            torch.set_float32_matmul_precision("high" if self.may_round else "highest")
+
     def __str__(self) -> str:
         kind = self.device.type
         if kind == "cuda":
@@ -91,19 +96,20 @@ def choose_device(requested: str) -> str:
     return requested
 
 
-def prepare_hardware(settings: ExecutionSettings, device: torch.device, plan: Plan | None = None) -> Hardware:
-    """Where the settings leave compiling open, it is done if there is a `plan` that repays it."""
+def prepare_hardware(
+    settings: ExecutionSettings, device: torch.device, plan: Plan | None = None, time: str | None = None
+) -> Hardware:
+    """Where the settings leave compiling open, it is done if the `plan` or its --time repays it."""
     dtype = _native_precision(device) if settings.precision == "auto" else PRECISIONS[settings.precision]
     may_round = settings.precision != "fp32"
     compiles = settings.compile
     if compiles is None:
-        compiles = plan is not None and is_worth_compiling(plan, device)
+        compiles = is_worth_compiling(plan, device, time)
     if compiles and (obstacle := prepare_compiler(device, dtype)):
         say(f"Running without torch.compile, which is slower: {obstacle}.")
         compiles = False
 
     if device.type == "cuda":
-        torch.set_float32_matmul_precision("high" if may_round else "highest")
         # A partial sum could overflow where the whole doesn't.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         # cuDNN builds a plan for each new length, which takes far longer than the attention.
@@ -114,7 +120,9 @@ def prepare_hardware(settings: ExecutionSettings, device: torch.device, plan: Pl
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     may_replay = device.type == "cuda" and settings.compile is not False
-    return Hardware(device, dtype, compiles, may_round, may_replay)
+    hardware = Hardware(device, dtype, compiles, may_round, may_replay)
+    hardware.set_rounding()
+    return hardware
 
 
 def _native_precision(device: torch.device) -> torch.dtype:

@@ -13,6 +13,7 @@ from llama_small.execution.hardware import Hardware
 from llama_small.file_names import BEST
 from llama_small.training.experiment import Experiment
 from llama_small.training.sampled_softmax import candidate_count
+from llama_small.training.time_budget import most_useful_epochs
 
 NOTICEABLE_LOSS = 0.01
 FINER_SETTINGS = ("beta1", "beta2", "weight_decay", "clip", "short_start", "dropout", "input_noise")
@@ -105,15 +106,7 @@ def _describe_layout(experiment: Experiment, ranks: int) -> str:
 def describe_result(summary: dict[str, Any], experiment: Experiment, out: Path) -> str:
     plan = experiment.plan
     folder = shlex.quote(str(out))
-    if summary["final_val_loss"] > summary["best_val_loss"] + NOTICEABLE_LOSS:
-        trend = (
-            f"Validation loss rose after that, to {summary['final_val_loss']:.4f}: the model is overfitting."
-        )
-        change = f"--config {folder} "
-        change += "--dropout 0.1" if plan.dropout < 0.1 else f"--max-steps {summary['best_step']}"
-    else:
-        trend = _trend(experiment)
-        change = f"--extend {folder} --max-tokens {2 * plan.tokens}"
+    trend, change = _advice(summary, experiment, folder)
     if (start := summary.get("first_val_loss")) is not None:
         verdict = "That is no better than" if summary["best_val_loss"] >= start else "That is down from"
         trend = f"{verdict} the {start:.4f} that it began with. {trend}"
@@ -137,12 +130,26 @@ Next:
     llama-small {command} {change}""")
 
 
-def _trend(experiment: Experiment) -> str:
-    """The curve can't tell: a decaying learning rate makes every loss fall at the end."""
-    epochs = experiment.plan.tokens / experiment.data.size.tokens
+def _advice(summary: dict[str, Any], experiment: Experiment, folder: str) -> tuple[str, str]:
+    """What the run suggests, and the flags of a next run."""
+    plan = experiment.plan
+    epochs = plan.tokens / experiment.data.size.tokens
+    longer = f"--extend {folder} --max-tokens {2 * plan.tokens}"
+    with_dropout = f"--config {folder} --dropout {min(0.5, plan.dropout + 0.1):.2g}"
+    if summary["final_val_loss"] > summary["best_val_loss"] + NOTICEABLE_LOSS:
+        rose = f"Validation loss rose after that, to {summary['final_val_loss']:.4f}"
+        if summary["best_step"] == plan.first_step or epochs <= 1:
+            cause = "the learning rate may be too high for so few steps"
+            return f"{rose}: {cause}.", f"--config {folder} --lr {plan.lr / 3:.2g}"
+        shorter = f"--config {folder} --max-tokens {summary['best_step'] * plan.batch_tokens}"
+        return f"{rose}: the model is overfitting.", with_dropout if plan.dropout < 0.1 else shorter
+    # The curve can't tell whether more would help: a decaying learning rate makes every loss fall at the end.
     if epochs < 1:
-        return f"It has seen {epochs:.0%} of the data. A longer run usually does better."
-    return f"It has seen the data {epochs:.1f} times. A longer run may do better, or may overfit."
+        return f"It has seen {epochs:.0%} of the data. A longer run usually does better.", longer
+    seen = f"It has seen the data {epochs:.1f} times."
+    if epochs >= most_useful_epochs(experiment):
+        return f"{seen} More data would help more than a longer run.", with_dropout
+    return f"{seen} A longer run may do better, or may overfit.", longer
 
 
 def _first_words(data: Dataset) -> str:

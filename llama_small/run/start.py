@@ -38,7 +38,7 @@ from llama_small.training.rehearsal import rehearse
 from llama_small.training.request import Request
 from llama_small.training.signals import StoppedError
 from llama_small.training.step import Trainer
-from llama_small.training.time_budget import fit_to_time
+from llama_small.training.time_budget import fit_to_time, smallest_plan
 from llama_small.training.timing import measure_pace
 
 
@@ -124,6 +124,7 @@ def dry_run(settings: Settings, began: float | None = None) -> Result:
 def _launched(settings: Settings, began: float) -> Iterator[Launch]:
     out = Path(settings.run.out).expanduser() if settings.run.out else None
     execution = settings.execution
+    asked_time = (settings.repeats or settings).length.time
     if out:
         check_usable(out)
     if settings.run.wandb:
@@ -131,11 +132,11 @@ def _launched(settings: Settings, began: float) -> Iterator[Launch]:
 
     with join_world(choose_device(execution.device)) as world, torch.random.fork_rng(devices=[]):
         request = world.main_first(lambda: Request.of(settings))
-        provisional = request.provisional_plan()
+        provisional = smallest_plan(request) if settings.length.time else request.provisional_plan()
         check_layout(execution, provisional, launched_size())
         said: set[str] = set()
         with each_message_once(said):
-            hardware = prepare_hardware(execution, world.device)
+            hardware = prepare_hardware(execution, world.device, time=asked_time)
         layout = choose_layout(execution, world)
         if not settings.tuning:  # There, the examples decide the length of a sequence.
             leanest = replace(hardware, compiles=execution.compile is not False)
@@ -152,7 +153,7 @@ def _launched(settings: Settings, began: float) -> Iterator[Launch]:
                 experiment = fit_to_time(request, hardware, layout, began)
             else:
                 experiment = Experiment(request, world.main_first(request.open_data))
-            hardware = prepare_hardware(execution, world.device, experiment.plan)
+            hardware = prepare_hardware(execution, world.device, experiment.plan, asked_time)
         if world.on_main(lambda: experiment.identity) != experiment.identity:
             raise UserError(
                 f"rank {world.rank} finds other data or code than rank 0. All nodes need the same."

@@ -13,7 +13,7 @@ from llama_small.config.plan import Plan
 from llama_small.errors import UserError
 from llama_small.model.building import Variant, fill, model_with, seeded, unset_shapes, weights_of
 from llama_small.model.llama import Llama
-from llama_small.model.probes import agree, is_causal, probe_tokens
+from llama_small.model.probes import agree, is_causal, is_plain_llama, probe_tokens
 from llama_small.recipes.torch_optimizer import TorchOptimizer
 from llama_small.training.request import Request
 
@@ -37,7 +37,13 @@ def _variant(change: Function, plan: Plan) -> None:
     model = Llama(plan.architecture)
     fill(model, {name: 0.02 * torch.randn(shape) for name, shape in unset_shapes(model).items()})
     variant = Variant(change, plan.seed)
+    was_plain = is_plain_llama(plan.architecture)
     variant.apply(model)
+    if was_plain and not is_plain_llama(plan.architecture):
+        raise UserError(
+            "it changes a class or a function, and so every other model in this process. Change only the "
+            "model that it is given, and in a notebook restart Python."
+        )
     tokens = probe_tokens(model, most=8)
     model.logits(model(tokens)).sum().backward()
     if not is_causal(model):

@@ -9,6 +9,7 @@ from llama_small.config.plan import Plan, continued_architecture, make_architect
 from llama_small.config.settings import Settings
 from llama_small.data.dataset import Dataset
 from llama_small.data.opening import open_dataset
+from llama_small.data.text.survey import Budget
 from llama_small.model_io.stored_model import StoredModel
 from llama_small.tokenizer.interface import Tokenizer
 from llama_small.tokenizer.loading import load_tokenizer
@@ -45,7 +46,9 @@ class Request:
         if self.base:
             tokenizer = tokenizer or self.base.tokenizer
         plan = make_plan(self.settings.without_warmup(), self._provisional_architecture(), ENDLESS_CORPUS)
-        return open_dataset(self.settings, tokenizer, token_budget(self.settings, plan))
+        tokens = token_budget(self.settings, plan)
+        surveyed_for = self.extended.first_token_budget() if self.extended else tokens
+        return open_dataset(self.settings, tokenizer, Budget(tokens, surveyed_for))
 
     def _provisional_architecture(self) -> Architecture:
         if self.base:

@@ -5,22 +5,23 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from llama_small.config.fields import as_arguments, seconds_in
 from llama_small.config.plan import Plan, Size, make_architecture
 from llama_small.config.settings import Settings
 from llama_small.console import duration, say
-from llama_small.data.text.survey import BYTES_PER_TOKEN, expected_tokens
+from llama_small.data.text.survey import BYTES_PER_TOKEN, expected_tokens, surveyed_tokens
 from llama_small.errors import UserError
-from llama_small.execution.hardware import Hardware, prepare_hardware
+from llama_small.execution.hardware import Hardware
 from llama_small.execution.memory import choose_micro_batch
 from llama_small.parallel.choice import check_layout
 from llama_small.parallel.layout import Layout
-from llama_small.parallel.world import World
+from llama_small.parallel.world import World, launched_size
 from llama_small.reading.sources import choose_sources
 from llama_small.training.experiment import Experiment
-from llama_small.training.planning import make_plan
+from llama_small.training.planning import ENDLESS_CORPUS, make_plan
 from llama_small.training.request import Request
 from llama_small.training.sampled_softmax import flops_per_token
 from llama_small.training.scaling_law import LADDER, LAW, fewest_tokens
@@ -44,8 +45,13 @@ def fit_to_time(request: Request, hardware: Hardware, layout: Layout, began: flo
     asked = request.settings
     world = layout.world
     deadline = began + seconds_in(asked.length.time or "")
-    if request.extended:  # Like any length of an extension, the time is the total.
-        deadline -= request.extended.summary["seconds"]
+    if extended := request.extended:
+        deadline -= extended.summary["seconds"]
+        if deadline <= began:
+            raise UserError(
+                f"--extend takes the new total time, and {extended.folder} has already taken "
+                f"{duration(extended.summary['seconds'])}. Add that to --time."
+            )
 
     def with_flags(**flags: Any) -> Settings:
         settings = Settings.of(**asked.flat() | {"time": None} | flags)
@@ -57,7 +63,6 @@ def fit_to_time(request: Request, hardware: Hardware, layout: Layout, began: flo
     guess = dataclasses.replace(request, settings=with_flags(**flags, max_tokens=choice.tokens, warmup="0"))
     experiment = Experiment(guess, world.main_first(guess.open_data))
 
-    hardware = prepare_hardware(asked.execution, hardware.device, experiment.plan)
     flags["batch_size"] = experiment.plan.batch_size
     micro_batch_size = choose_micro_batch(experiment.plan, asked.execution, hardware, layout)
     pace = measure_pace(experiment, hardware, layout, micro_batch_size)
@@ -71,7 +76,8 @@ def fit_to_time(request: Request, hardware: Hardware, layout: Layout, began: flo
 def _choose(request: Request, hardware: Hardware, layout: Layout, seconds: float) -> Choice:
     settings = request.settings
     seconds = max(seconds, 1.0)
-    corpus = Size(max(1 << 12, round(sum(map(expected_tokens, choose_sources(settings.data).training)))))
+    guess_tokens = expected_tokens if request.base else surveyed_tokens  # Examples have no survey.
+    corpus = Size(max(1 << 12, round(sum(map(guess_tokens, choose_sources(settings.data).training)))))
 
     def tokens_within(plan: Plan) -> int:
         flops = seconds * layout.world.size * block_flops_per_second(plan.architecture, hardware)
@@ -83,7 +89,12 @@ def _choose(request: Request, hardware: Hardware, layout: Layout, seconds: float
         return Choice({}, 2 * already + tokens_within(plan))
 
     best: tuple[float, Choice] | None = None
-    for shape, plan in _possible_shapes(settings, corpus, hardware, layout):
+    for shape, plan in _possible_shapes(settings, corpus):
+        try:
+            check_layout(settings.execution, plan, layout.world.size)
+            choose_micro_batch(plan, settings.execution, hardware, Layout(World(hardware.device)))
+        except UserError:  # It doesn't divide among the ranks, or doesn't fit.
+            continue
         tokens = tokens_within(plan)
         parameters = plan.architecture.parameters
         loss = LAW.bits_per_byte(parameters, tokens, corpus.tokens)
@@ -97,9 +108,18 @@ def _choose(request: Request, hardware: Hardware, layout: Layout, seconds: float
     return best[1]
 
 
-def _possible_shapes(
-    settings: Settings, corpus: Size, hardware: Hardware, layout: Layout
-) -> Iterator[tuple[dict[str, int], Plan]]:
+def smallest_plan(request: Request) -> Plan:
+    """Stands in for the chosen plan while the flags are checked. If no shape suits them, it says why."""
+    settings = request.settings
+    if not (request.base or request.extended):
+        for _, plan in _possible_shapes(settings, ENDLESS_CORPUS):
+            with suppress(UserError):
+                check_layout(settings.execution, plan, launched_size())
+                return plan
+    return request.provisional_plan()
+
+
+def _possible_shapes(settings: Settings, corpus: Size) -> Iterator[tuple[dict[str, int], Plan]]:
     """Up the ladder, with the flags that were given as they are."""
     given = settings.flat() | {"time": None, "warmup": "0"}
     rungs = LADDER
@@ -122,11 +142,13 @@ def _possible_shapes(
             shaped = Settings.of(**given | shape)
             architecture = make_architecture(shaped.model, shaped.data.vocab_size or rung.vocab_size)
             plan = make_plan(shaped, architecture, corpus)
-            check_layout(settings.execution, plan, layout.world.size)
-            choose_micro_batch(plan, settings.execution, hardware, Layout(World(hardware.device)))
-        except UserError:  # It doesn't divide as the flags ask, or doesn't fit.
+        except UserError:  # It doesn't divide as the flags ask.
             continue
         yield shape, plan
+
+
+def most_useful_epochs(experiment: Experiment) -> float:
+    return MOST_EPOCHS_FOR_TRAINED_WEIGHTS if experiment.base else LAW.most_epochs
 
 
 def _steps_within(seconds: float, pace: Pace, experiment: Experiment) -> int:
@@ -147,7 +169,7 @@ def _steps_within(seconds: float, pace: Pace, experiment: Experiment) -> int:
             "--time is too short: getting ready and one validation take all of it. What was prepared is "
             "cached, so the same command may now fit. Otherwise give it longer, or lower --val-bytes."
         )
-    most_epochs = MOST_EPOCHS_FOR_TRAINED_WEIGHTS if experiment.base else LAW.most_epochs
+    most_epochs = most_useful_epochs(experiment)
     useful = max(lengths[0], math.ceil(most_epochs * experiment.data.size.tokens / plan.batch_tokens))
     if useful < lengths[fitting - 1]:
         say(

@@ -1,13 +1,17 @@
 """How long a plan takes on this machine, from a few real steps."""
 
 import dataclasses
+import itertools
 import statistics
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from llama_small.config.architecture import Architecture
+from llama_small.data.batches import Batch
 from llama_small.data.dataset import validation_tokens
 from llama_small.execution.hardware import Hardware
 from llama_small.model.building import fill, unset_shapes
@@ -18,9 +22,10 @@ from llama_small.training.experiment import Experiment
 from llama_small.training.sampled_softmax import flops_per_token
 from llama_small.training.step import Trainer
 
-WARMING_STEPS = 2  # They compile, and fill the allocator's pools.
-FEWEST_TIMED_STEPS = 3
+TIMED_PLACES = (0.5, 0.1, 0.9, 0.3, 0.7)  # shares of the run
 TIMED_SECONDS = 2.0
+# A large model's step can take an hour on a CPU. Beyond this many micro-batches, one stands for all.
+MOST_TIMED_MICRO_BATCHES = 4
 CPU_PROBE_TOKENS = 1024
 GPU_PROBE_TOKENS = 16_384
 
@@ -46,22 +51,42 @@ def measure_pace(experiment: Experiment, hardware: Hardware, layout: Layout, mic
     plan = experiment.plan
     trainer = Trainer(experiment, hardware, layout, micro_batch_size)
     batches = experiment.data.batches(plan)
-    step = trainer.step = (plan.first_step + plan.steps) // 2
+    micro_batches = plan.batch_size / (micro_batch_size * layout.data_size)
 
-    def timed_step(number: int) -> float:
+    def seconds_of(work: Callable[[], Tensor]) -> float:
         began = time.perf_counter()
-        trainer.step = step
-        float(
-            trainer.train_step(batches(step + number), lr_scale=0.0).loss
-        )  # Reading it waits for the device.
+        float(work())  # Reading it waits for the device.
         return layout.world.largest(round((time.perf_counter() - began) * 1e6)) / 1e6
 
-    for number in range(WARMING_STEPS):
-        timed_step(number)
+    def step_seconds(step: int) -> float:
+        trainer.step = step
+        if micro_batches <= MOST_TIMED_MICRO_BATCHES:
+            return seconds_of(lambda: trainer.train_step(batches(step), lr_scale=0.0).loss)
+        part = _first_sequences(batches(step), share=1 / micro_batches)
+        one_more = seconds_of(lambda: trainer.accumulate_gradients(part)[0])
+        with_update = seconds_of(lambda: trainer.train_step(part, lr_scale=0.0).loss)
+        return with_update + (micro_batches - 1) * one_more
+
+    # A run's phases differ in their sequences and their softmax, and each is compiled when it first comes.
+    steps = [plan.first_step + int(share * (plan.steps - plan.first_step)) for share in TIMED_PLACES]
+    one_of_each_phase = {flops_per_token(plan, step): step for step in steps}
+    for step in one_of_each_phase.values():
+        step_seconds(step)
+
     seconds: list[float] = []
-    while len(seconds) < FEWEST_TIMED_STEPS or sum(seconds) < TIMED_SECONDS:
-        seconds.append(timed_step(WARMING_STEPS + len(seconds)))
-    return Pace(statistics.fmean(seconds), flops_per_token(plan, step))
+    flops: list[float] = []
+    for step in itertools.cycle(steps):
+        seconds.append(step_seconds(step))
+        flops.append(flops_per_token(plan, step))
+        if sum(seconds) >= TIMED_SECONDS:
+            break
+    return Pace(statistics.fmean(seconds), statistics.fmean(flops))
+
+
+def _first_sequences(batch: Batch, share: float) -> Batch:
+    count = max(1, round(share * len(batch.inputs)))
+    lengths = None if batch.lengths is None else batch.lengths[:count]
+    return Batch(batch.inputs[:count], batch.targets[:count], lengths)
 
 
 def block_flops_per_second(architecture: Architecture, hardware: Hardware) -> float:

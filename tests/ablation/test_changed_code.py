@@ -53,7 +53,7 @@ def test_a_variant_wins_is_tested_and_is_trained_again_only_after_an_edit(comman
     assert outcome.results["test_scores"]["loss"] == pytest.approx(expected)
     use, _, longer = outcome.text.splitlines()[-3:]
     assert command(*shlex.split(use)[1:], "--max-new-tokens", 1)[0] == 0
-    assert command("train", *shlex.split(longer)[3:])[0] == 0
+    assert command("train", *shlex.split(longer)[2:])[0] == 0
     for name in ("report.html", "results.csv", "results.json"):
         assert str(Path.cwd().parent) not in (outcome.folder / name).read_text()
 

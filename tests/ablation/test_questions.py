@@ -18,6 +18,7 @@ from llama_small.comparison.findings import analyse
 from llama_small.comparison.measures import Question
 from llama_small.config.grid_settings import GridSettings
 from llama_small.config.settings import Settings
+from llama_small.errors import UserError
 from llama_small.training.experiment import Experiment
 from llama_small.training.request import Request
 from llama_small.training.sampled_softmax import flops_per_token
@@ -155,6 +156,8 @@ def test_a_study_from_python_ranks_by_its_task_and_shows_itself_in_a_notebook(mi
     assert [row["weights"] for row in study.ranking] == ["1:0", "0:1"]
     assert study.ranking[0]["mean"] == load(study).evaluate(mixed["task_data"], task="pairs")["accuracy"]
     assert study.verdict.startswith("No verdict yet: weights 1:0 leads")
+    with pytest.raises(UserError, match="is also trained on"):
+        ablate(**mixed | {"data": [mixed["data"][0], mixed["task_data"]]})
     assert not any(isinstance(v, dict | list) for row in study.ranking + study.cells for v in row.values())
     page = Path(study, "report.html").read_text("utf-8")
     assert page in unescape(study._repr_html_())

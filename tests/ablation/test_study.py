@@ -46,8 +46,8 @@ def test_a_cell_is_the_run_that_its_command_gives_and_divergence_stops_no_other(
     _, results = finished
     assert [cell["status"] for cell in results["cells"]] == ["finished"] * 4 + ["diverged"] * 4
     cell = results["cells"][3]
-    launcher, _, module, *arguments = shlex.split(cell["command"])
-    assert (launcher, module) == ("torchrun", "llama_small.train")
+    launcher, name, *arguments = shlex.split(cell["command"])
+    assert (launcher, name) == ("llama-small", "train")
     assert final_bytes(json.loads(command("train", *arguments, "--json")[1])["folder"]) == final_bytes(
         cell["folder"]
     )
@@ -65,7 +65,7 @@ def test_best_is_the_winning_settings_best_run_and_is_scored_on_the_test_data(fi
 
 def test_the_report_ends_with_a_command_that_trains_the_winner_for_longer(command, finished):
     study, results = finished
-    arguments = shlex.split(command("report", study, "--out", "again")[1].splitlines()[-1])[3:]
+    arguments = shlex.split(command("report", study, "--out", "again")[1].splitlines()[-1])[2:]
     longer = json.loads(command("train", *arguments, "--json")[1])
     settings = json.loads(Path(longer["folder"], "config.json").read_text())["settings"]
     assert longer["tokens"] == 3 * results["cells"][0]["tokens"]

@@ -26,7 +26,10 @@ GRIDS = {
     "8, one 5 times noisier": [1] * 7 + [5],
     "8, two 6 times noisier": [1] * 6 + [6] * 2,
     "16, four 4 times noisier": [1] * 12 + [4] * 4,
+    "16, eight 5 times noisier": [1] * 8 + [5] * 8,
 }
+# Settings, and the deviation by which a seed moves one half of them alike, as it may two recipes.
+HALVED_GRIDS = [(4, 4), (8, 3), (16, 2), (16, 4)]
 # Settings, seeds, and the first setting's lead in deviations.
 LEADS = [
     (2, 3, 10),
@@ -46,6 +49,11 @@ def draw(deviations, seeds, grids, seed=0):
     generator = np.random.default_rng(seed)
     noise = generator.normal(size=(grids, len(deviations), seeds)) * np.c_[deviations]
     return noise + 2 * generator.normal(size=(grids, 1, seeds))
+
+
+def draw_in_halves(settings, deviation, seeds, grids):
+    of_each_half = draw([deviation] * 2, seeds, grids, seed=1)
+    return draw([1] * settings, seeds, grids) + of_each_half.repeat(settings // 2, axis=1)
 
 
 def every_pair(settings):
@@ -91,8 +99,11 @@ def dealt(pools, settings_from, seeds, grids):
 
 def print_made_up():
     print("False claims at 3 seeds, at 3, 4, 5, 7 and 10, and at every count from 2 to 20")
-    for name, deviations in GRIDS.items():
-        scores = draw(deviations, 20, 10_000 if len(deviations) < 16 else 3000)
+    grids = {name: draw(deviations, 20, 10_000) for name, deviations in GRIDS.items()}
+    for settings, deviation in HALVED_GRIDS:
+        grids[f"{settings}, in halves, {deviation}"] = draw_in_halves(settings, deviation, 20, 10_000)
+    for name, scores in grids.items():
+        scores = scores[:3000] if scores.shape[1] >= 16 else scores
         print(name, *(f"{false_claims(scores, looks):.1%}" for looks in ([3], ADVISED_LOOKS, range(2, 21))))
     print("Power against one other setting, and against all")
     for case in LEADS:

@@ -5,8 +5,17 @@ import pytest
 from scipy import stats
 
 from llama_small.comparison.findings import analyse
-from llama_small.comparison.intervals import Comparison
-from tests.comparison.simulation import ADVISED_LOOKS, GRIDS, are_real, draw, every_pair, false_claims, power
+from llama_small.comparison.intervals import Comparison, comparable_means
+from tests.comparison.simulation import (
+    ADVISED_LOOKS,
+    GRIDS,
+    are_real,
+    draw,
+    draw_in_halves,
+    every_pair,
+    false_claims,
+    power,
+)
 from tests.comparison.support import made_up
 
 # Of four settings on two axes: all pairs, and each axis's average.
@@ -16,6 +25,13 @@ TWO_AXES = [*every_pair(4), [(0, 2), (1, 3)], [(0, 1), (2, 3)]]
 @pytest.mark.parametrize("name", [name for name, deviations in GRIDS.items() if len(deviations) <= 8])
 def test_at_most_5_percent_of_grids_make_a_false_claim_however_seeds_are_added(name):
     assert 0.005 < false_claims(draw(GRIDS[name], 10, 1500), [2, *ADVISED_LOOKS]) <= 0.05
+
+
+@pytest.mark.parametrize(
+    "scores", [lambda: draw([1] * 8 + [5] * 8, 10, 1000), lambda: draw_in_halves(16, 2, 10, 1000)]
+)
+def test_a_large_grid_of_two_kinds_of_settings_keeps_the_5_percent(scores):
+    assert false_claims(scores(), ADVISED_LOOKS) <= 0.05
 
 
 def test_a_look_after_every_seed_keeps_the_5_percent():
@@ -71,7 +87,7 @@ def test_means_with_missing_seeds_are_those_of_least_squares():
     cells = [(row, seed) for row, count in enumerate(counts) for seed in range(count)]
     design = np.array([[*np.eye(3)[row], *np.eye(5)[seed]] for row, seed in cells])
     fitted = np.linalg.lstsq(design, [scores[cell] for cell in cells])[0]
-    means = Comparison([scores[row, :count].tolist() for row, count in enumerate(counts)]).means
+    means = comparable_means([scores[row, :count].tolist() for row, count in enumerate(counts)])
     assert means == pytest.approx(fitted[:3] + fitted[3:].mean())
 
 

@@ -6,6 +6,7 @@ import pytest
 from llama_small.comparison.findings import analyse
 from llama_small.comparison.labels import value_texts
 from llama_small.comparison.measures import Question
+from llama_small.comparison.results import ranking_rows
 from llama_small.comparison.verdict import make_verdict
 from tests.comparison.simulation import draw
 from tests.comparison.support import made_up, trial
@@ -117,3 +118,34 @@ def test_labels_hold_as_little_of_a_path_as_tells_it_apart():
     assert value_texts("variant", ["none", "/home/me/ideas.py:norm"]) == ["none", "ideas.py:norm"]
     urls = [["https://me:secret@example.org/a.txt?key=secret"], ["https://example.org/b.txt"]]
     assert value_texts("data", urls) == ["a.txt", "b.txt"]
+
+
+def test_a_setting_with_fewer_seeds_is_not_flattered_by_the_lucky_ones():
+    lucky_then_unlucky = np.array([0, 0, 0, 1, 1])
+    scores = np.c_[[3.0, 3.1]] + lucky_then_unlucky
+    scores[1, 3:] = np.nan
+    findings = analyse(made_up(scores), [])
+    _, *rows = ranking_rows(findings)
+    assert [row[2] for row in rows] == ["3.4000", "3.5000"]
+    assert "3.4000" in make_verdict(findings).headline
+
+
+def test_where_accuracies_tie_the_loss_chooses_and_ranks():
+    question = Question(task={"label": "questions"}, best_of=["lr"])
+    nothing_right = {"task_scores": {"accuracy": 0.0, "questions": 30}}
+    choosing = [
+        trial({"a": "0", "lr": lr}, 0, loss, chooses=True, **nothing_right)
+        for lr, loss in [("0.001", 4.0), ("0.003", 3.0), ("0.01", 3.5)]
+    ]
+    judged = [
+        trial({"a": a, "lr": "0.003"}, 1, loss, **nothing_right) for a, loss in [("0", 3.0), ("1", 2.0)]
+    ]
+    findings = analyse(choosing + judged, [], question)
+    assert findings.choices[0].best["lr"] == "0.003"
+    assert findings.ranked[0].points[0]["a"] == "1"
+    assert "of 0.0000" in make_verdict(findings).headline
+
+
+def test_runs_that_wait_for_their_scores_have_not_diverged():
+    findings = analyse(made_up(np.ones((2, 2))), [], Question(task={"label": "questions"}))
+    assert make_verdict(findings).headline.startswith("No verdict yet")

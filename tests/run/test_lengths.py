@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,16 +12,19 @@ from torch.testing import assert_close
 from llama_small.config.architecture import Architecture
 from llama_small.config.saved import settings_from
 from llama_small.config.settings import Settings
+from llama_small.data.text import survey
 from llama_small.errors import UserError
 from llama_small.execution.hardware import prepare_hardware
 from llama_small.file_names import snapshots_of, step_of
 from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import World
+from llama_small.run.narration import describe_result
 from llama_small.run.start import dry_run, train
 from llama_small.training import time_budget
 from llama_small.training.request import Request
 from llama_small.training.sampled_softmax import flops_per_token
-from llama_small.training.timing import Pace
+from llama_small.training.step import Trainer
+from llama_small.training.timing import Pace, measure_pace
 from tests.support import curve, final_bytes, flags, load_model, make_trainer, run, stop_after
 
 FLAT = {"scheduler": "constant", "warmup": 0, "lr": 3e-3, "recipe": "llama", "log_every": 1}
@@ -105,6 +109,7 @@ def timed(small, monkeypatch):
         lambda experiment, *_: Pace(1.0, flops_per_token(experiment.plan, 0)),
     )
     monkeypatch.setattr("llama_small.training.time_budget.block_flops_per_second", lambda *_: 1e7)
+    monkeypatch.setattr("llama_small.training.timing.TIMED_SECONDS", 0)
     return {name: small[name] for name in ("data", "cache_dir", "device", "compile")} | {
         "time": "100s",
         "seq_len": 16,
@@ -130,8 +135,7 @@ def planned(values, capsys):
     return result.summary["settings"], capsys.readouterr().err
 
 
-def test_more_time_buys_a_larger_model_until_the_corpus_is_used_up(timed, capsys, monkeypatch):
-    monkeypatch.setattr("llama_small.training.timing.TIMED_SECONDS", 0)
+def test_more_time_buys_a_larger_model_until_the_corpus_is_used_up(timed, capsys):
     short, _ = planned(timed | {"time": "10m"}, capsys)
     long, told = planned(timed | {"time": "100d"}, capsys)
     assert short["dim"] <= long["dim"] <= 128
@@ -144,7 +148,7 @@ def test_more_time_buys_a_larger_model_until_the_corpus_is_used_up(timed, capsys
 @pytest.mark.parametrize("hours", [1, 8, 100])
 def test_hours_on_a_large_gpu_stay_near_the_published_tokens_per_parameter(small, monkeypatch, hours):
     monkeypatch.setattr(time_budget, "block_flops_per_second", lambda *_: 4e14)
-    monkeypatch.setattr(time_budget, "expected_tokens", lambda _: 1e12)
+    monkeypatch.setattr(time_budget, "surveyed_tokens", lambda _: 1e12)
     monkeypatch.setattr(time_budget, "choose_micro_batch", lambda *_: 1)
     settings = settings_from(None, {"data": small["data"], "time": f"{hours}h"})
     cpu = torch.device("cpu")
@@ -165,3 +169,84 @@ def test_only_the_bare_command_is_a_timed_demo():
     assert not any(
         settings_from(None, given).length.time for given in ({"data": "a"}, {"preset": "tiny"}, {"epochs": 1})
     )
+
+
+def test_an_extension_of_a_huge_corpus_keeps_its_held_out_text(small, monkeypatch):
+    monkeypatch.setattr(survey, "HUGE_BYTES", 1000)
+    monkeypatch.setattr(survey, "SURVEY_CHARS", 5000)
+    corpus_tokens = round(Path(small["data"]).stat().st_size / survey.BYTES_PER_TOKEN)
+    folders = [run(small, max_steps=None, max_tokens=corpus_tokens // 3, cache_dir="own").folder]
+    for tokens in (2 * corpus_tokens // 3, corpus_tokens):
+        folders.append(train(extension(extend=folders[-1], max_tokens=tokens)).folder)
+    fingerprints = [json.loads((folder / "config.json").read_text())["fingerprints"] for folder in folders]
+    assert fingerprints[0]["data"] != fingerprints[1]["data"]
+    assert len({one["validation"] for one in fingerprints}) == 1
+
+
+def test_adapters_are_not_extended_on_another_base(small, tuning):
+    shutil.copytree(Path(tuning["model"], "best"), "base")
+    first = run(tuning, model="base", lora=True, max_steps=2).folder
+    other = run(small | {"kv_heads": 2, "hidden_dim": 64, "seq_len": 64}, max_steps=1).folder
+    shutil.copy(other / "best/model.safetensors", "base")
+    with pytest.raises(UserError, match="adapters suit no other weights"):
+        train(extension(extend=first, max_steps=4))
+
+
+def test_an_extensions_time_is_its_total(small):
+    with pytest.raises(UserError, match="has already taken"):
+        train(extension(extend=run(small).folder, time="0.001s"))
+
+
+def test_the_advice_against_overfitting_is_a_shorter_run(small):
+    experiment = make_trainer(small | {"max_steps": None, "epochs": 3, "dropout": 0.1})[0].experiment
+    summary = run(small, max_steps=1).summary | {"best_step": 5, "best_val_loss": 1.0, "final_val_loss": 2.0}
+    advice = describe_result(summary, experiment, Path("run"))
+    assert advice.endswith(f"--config run --max-tokens {5 * 8 * 16}")
+
+
+@pytest.mark.parametrize(("threshold", "compiles"), [(601, False), (600, True)])
+def test_a_timed_run_compiles_as_it_was_measured(timed, monkeypatch, threshold, compiles):
+    monkeypatch.setattr("llama_small.execution.compiling.SECONDS_TO_REPAY", threshold)
+    monkeypatch.setattr("llama_small.execution.hardware.prepare_compiler", lambda *_: None)
+    measure = mock.Mock(wraps=time_budget.measure_pace)
+    monkeypatch.setattr(time_budget, "measure_pace", measure)
+    monkeypatch.setattr("llama_small.run.start.measure_pace", measure)
+    dry_run(settings_from(None, timed | {"time": "10m", "compile": None}))
+    assert [call.args[1].compiles for call in measure.call_args_list] == [compiles, compiles]
+
+
+@pytest.mark.parametrize("given", [{"heads": 6}, {"dim": 40}])
+def test_a_time_finds_a_shape_for_flags_that_the_default_preset_would_refuse(timed, capsys, given):
+    assert given.items() <= planned(timed | given | {"time": "1h"}, capsys)[0].items()
+
+
+def test_a_time_keeps_the_preset_of_a_config():
+    Path("flags.json").write_text(json.dumps({"preset": "small", "time": "1h"}))
+    assert settings_from(Path("flags.json"), {}).model.dim == 512
+
+
+def test_another_seed_of_a_timed_run_has_its_shape_and_length(timed, monkeypatch):
+    first = run(timed, time="8m", layers=1)
+    monkeypatch.setattr("llama_small.training.time_budget.measure_pace", None)
+    assert train(settings_from(first.folder, {"seed": 1})).summary["tokens"] == first.summary["tokens"]
+
+
+def test_a_time_goes_by_the_documents_that_are_used(timed, capsys):
+    Path("large.jsonl").write_text(Path(timed["data"]).read_text() * 100)
+    values = timed | {"data": "large.jsonl", "max_documents": 100, "time": "1h"}
+    assert "--vocab-size 512" in planned(values, capsys)[1]
+
+
+def test_one_micro_batch_stands_for_a_large_step(small, monkeypatch):
+    clock = mock.Mock(now=0.0)
+    accumulate = Trainer.accumulate_gradients
+
+    def a_second_a_sequence(trainer, batch, *rest):
+        clock.now += len(batch.inputs)
+        return accumulate(trainer, batch, *rest)
+
+    monkeypatch.setattr(Trainer, "accumulate_gradients", a_second_a_sequence)
+    monkeypatch.setattr("llama_small.training.timing.time", mock.Mock(perf_counter=lambda: clock.now))
+    trainer = make_trainer(small | {"batch_size": 100})[0]
+    assert measure_pace(trainer.experiment, trainer.hardware, trainer.layout, 2).step_seconds == 100
+    assert clock.now < 20

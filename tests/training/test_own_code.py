@@ -20,6 +20,7 @@ from llama_small.errors import UserError
 from llama_small.generation.batching import generate
 from llama_small.generation.decoder import Decoder
 from llama_small.model.building import model_with
+from llama_small.model.llama import SwiGLU
 from llama_small.recipes import RECIPES
 from tests.support import (
     ROOT,
@@ -359,3 +360,12 @@ def test_a_run_is_not_extended_by_other_code(command, small):
     folder = run(small, variant="mine.py:hooked").folder
     Path("mine.py").write_text(MINE.replace("5 * output", "2 * output"))
     assert "the code of --variant has changed" in command("train", "--extend", folder, "--max-steps", 20)[2]
+
+
+def test_a_variant_that_patches_a_class_is_refused(small, monkeypatch):
+    monkeypatch.setattr(SwiGLU, "forward", SwiGLU.forward)  # This undoes the patch afterwards.
+    Path("patch.py").write_text(
+        "def off(model):\n    type(model.layers[0].mlp).forward = lambda self, x: x\n"
+    )
+    with pytest.raises(UserError, match="every other model"):
+        run(small, variant="patch.py:off")

@@ -16,6 +16,7 @@ from llama_small.data.dataset import ValidationSet
 from llama_small.data.epochs import Tokens
 from llama_small.data.hashes import shared_runs, small_blocks
 from llama_small.data.text.preparation import Preparation
+from llama_small.data.text.survey import NO_BUDGET, Budget
 from llama_small.data.text.token_store import TokenStore
 from llama_small.data.text.validation import ValidationText
 from llama_small.data.token_cache import Draft, Facts
@@ -123,15 +124,15 @@ class Corpus:
 
 def open_corpus(
     settings: DataSettings,
-    token_budget: int | None = None,
+    budget: Budget = NO_BUDGET,
     given: Tokenizer | None = None,
     found: Sources | None = None,
     preset: str = "tiny",
 ) -> Corpus:
-    """`token_budget` is what the run will train on, if known. A `given` tokenizer overrules the settings."""
+    """A `given` tokenizer overrules the settings."""
     found = found or choose_sources(settings)
     tokenizer = given or _ready_tokenizer(settings.tokenizer)
-    preparation = Preparation(settings, found, token_budget, preset)
+    preparation = Preparation(settings, found, budget, preset)
     tokenizer = tokenizer or preparation.tokenizer()
     validation = preparation.validation_store(tokenizer)
     if bad_records := preparation.validation_text.bad_records:

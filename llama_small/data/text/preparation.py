@@ -16,7 +16,7 @@ from llama_small.data.origins import validation_shares
 from llama_small.data.text.chunks import chunks, in_groups, spans, without_duplicates
 from llama_small.data.text.passages import PASSAGE_CHARS, bundles, lowest_by_hash
 from llama_small.data.text.sieve import Sieve
-from llama_small.data.text.survey import Surveyor, expected_tokens, far_exceeds
+from llama_small.data.text.survey import NO_BUDGET, Budget, Surveyor, expected_tokens, far_exceeds
 from llama_small.data.text.token_store import StoreWriter, TokenStore, token_type
 from llama_small.data.text.validation import ValidationText
 from llama_small.data.token_cache import Cache, Draft, Facts
@@ -34,14 +34,14 @@ from llama_small.tokenizer.sentence_piece import SentencePiece
 
 class Preparation:
     def __init__(
-        self, settings: DataSettings, sources: Sources, token_budget: int | None = None, preset: str = "tiny"
+        self, settings: DataSettings, sources: Sources, budget: Budget = NO_BUDGET, preset: str = "tiny"
     ) -> None:
         self._settings = settings
         self._sources = sources
-        self._token_budget = token_budget
+        self._token_budget = budget.tokens
         self._preset = preset
         self.cache = Cache(settings.cache_dir)
-        self._surveyor = Surveyor(self.cache, token_budget)
+        self._surveyor = Surveyor(self.cache, budget.surveyed_for)
         self.validation_text = ValidationText.of(sources, self._surveyor)
         self._held_out = self.validation_text.held_out()
         self._sieves = {source.key: self._sieve(source) for source in sources.training}

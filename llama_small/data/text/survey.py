@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,17 @@ FAR_MORE = 2
 # Cautious guesses, for decisions that come before any reading.
 COMPRESSION_RATIO = 2.5
 BYTES_PER_TOKEN = 4.5
+
+
+class Budget(NamedTuple):
+    """The tokens that a run will train on, if that is known without the corpus."""
+
+    tokens: int | None = None
+    # They decide the survey, and so the held-out text. An extension keeps those of the first run.
+    surveyed_for: int | None = None
+
+
+NO_BUDGET = Budget()
 
 
 class Survey:
@@ -71,6 +83,15 @@ class Surveyor:
 def expected_tokens(source: Source) -> float:
     is_compressed = source.files[0].type.compression or source.files[0].type.kind == "parquet"
     return source.size * (COMPRESSION_RATIO if is_compressed else 1) / BYTES_PER_TOKEN
+
+
+def surveyed_tokens(source: Source) -> float:
+    """Closer than `expected_tokens`, where reading the text is quick. The run then reuses the survey."""
+    if source.size > SURVEY_CHARS and not source.settings.max_documents:
+        return expected_tokens(source)
+    survey = Surveyor(Cache(source.settings.cache_dir)).survey(source)
+    sample = "".join(survey.texts)
+    return survey.chars * len(sample.encode()) / len(sample) / BYTES_PER_TOKEN
 
 
 def far_exceeds(source: Source, tokens: float | None) -> bool:

@@ -2,12 +2,13 @@ from itertools import pairwise
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.data.text.corpus import open_corpus
+from llama_small.data.text.survey import Budget
 
 
 def opened(data, budget=None, given=None, **values):
     """With tokens of one byte, unless the test asks for a tokenizer."""
     defaults = {} if "vocab_size" in values else {"tokenizer": "bytes"}
-    return open_corpus(DataSettings(data=data, **defaults | values), budget, given)
+    return open_corpus(DataSettings(data=data, **defaults | values), Budget(budget, budget), given)
 
 
 def training_texts(corpus):
