@@ -5,18 +5,30 @@ from pathlib import Path
 
 from grid import grid
 from loader import loader
+from repeated import repeated
 from scaling import data_parallel_speed, largest_preset, memory_per_rank
 from throughput import throughput
-from time_to_loss import time_to_loss
+from time_to_loss import PEERS, RACES, SHORT_RACE, Race, time_to_loss
 from tuning import fine_tuning
 from using import generation, scoring
 from workloads import WORKLOADS, Workload, machine
 
+
+def race_of(workload: Workload, flags: argparse.Namespace) -> Race:
+    given = {
+        "peer_tokens": flags.peer_tokens,
+        "batch_sizes": flags.peer_batch,
+        "learning_rates": flags.peer_lr,
+    }
+    return RACES.get(workload.name, SHORT_RACE)._replace(**{name: one for name, one in given.items() if one})
+
+
 SUITES = {
     "throughput": lambda workload, flags: throughput(workload, flags.batch_size, flags.peer_tokens_per_pass),
     "time-to-loss": lambda workload, flags: time_to_loss(
-        workload, flags.peer_tokens, flags.muon, flags.cold, flags.plot
+        workload, race_of(workload, flags), flags.peer, flags.seeds, flags.cold, flags.plot
     ),
+    "repeated": lambda workload, flags: repeated(workload.data),
     "data-parallel": lambda workload, flags: data_parallel_speed(workload),
     "memory": lambda workload, flags: memory_per_rank(workload),
     "1b": lambda workload, flags: largest_preset(workload),
@@ -37,8 +49,12 @@ parser.add_argument("--batch-size", type=int, help="throughput: rows in a step")
 parser.add_argument(
     "--peer-tokens-per-pass", nargs="+", type=int, default=[], help="throughput: sizes to try"
 )
-parser.add_argument("--peer-tokens", type=int, default=2_000_000, help="time-to-loss: the peer's budget")
-parser.add_argument("--muon", action="store_true", help="time-to-loss: the peer uses torch.optim.Muon")
+parser.add_argument("--peer-tokens", type=int, help="time-to-loss: the peer's budget")
+parser.add_argument("--peer", choices=PEERS, default="trainer", help="time-to-loss: whom to race")
+parser.add_argument("--muon", dest="peer", action="store_const", const="muon", help="the same as --peer muon")
+parser.add_argument("--peer-batch", nargs="+", type=int, help="time-to-loss: batch sizes to try")
+parser.add_argument("--peer-lr", nargs="+", type=float, help="time-to-loss: AdamW's learning rates to try")
+parser.add_argument("--seeds", type=int, default=1, help="time-to-loss: our runs of each length")
 parser.add_argument("--cold", action="store_true", help="time-to-loss: also run with empty caches")
 parser.add_argument("--plot", type=Path, help="time-to-loss: also draw loss against seconds, into this file")
 parser.add_argument("--megabytes", nargs="+", type=int, default=[60, 600], help="loader: corpus sizes")

@@ -25,7 +25,6 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     "wide": {"preset": "small", "vocab_size": 8192},
     "base": {"preset": "base", "vocab_size": 32_000},
     "steady": {"dim": 96, "layers": 3, "heads": 3, "hidden_dim": 256, "vocab_size": 2048},
-    "repeated": {},  # The defaults, for a corpus of about 1 MB.
 }
 
 

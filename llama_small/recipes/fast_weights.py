@@ -11,9 +11,11 @@ from llama_small.config.plan import Plan
 from llama_small.data.vocabulary import Vocabulary
 from llama_small.model.llama import EMBEDDING, HEAD, LAST_GAIN
 from llama_small.recipes.bigrams import Bigrams
+from llama_small.recipes.induction import InductionCircuit, look_nearby, suits_a_circuit
 
 EMBEDDING_DEVIATION = 0.5
 EMBEDDING_MEAN = 0.25
+NORMALIZED_MEAN = EMBEDDING_MEAN / math.hypot(EMBEDDING_MEAN, EMBEDDING_DEVIATION)  # after an RMSNorm
 TIED_DEVIATION = 0.2
 TIED_MEAN = 0.4
 # Shares of an embedding's variance: what its token's successors decide, and of the rest, its spelling.
@@ -40,14 +42,20 @@ def first_weights(shapes: dict[str, torch.Size], plan: Plan, vocabulary: Vocabul
     centred = torch.from_numpy(log_frequencies - vocabulary.frequencies @ log_frequencies).float()
     if plan.architecture.tie_embeddings:
         return weights | _tied_table(vectors, centred)
-    return weights | _untied_tables(vectors, centred, bigrams)
+    if not suits_a_circuit(plan.architecture, shapes):
+        return weights | _untied_tables(vectors, centred, bigrams)
+
+    circuit = InductionCircuit(plan.architecture, generator)
+    weights |= _untied_tables(circuit.with_room(vectors), centred, bigrams)
+    circuit.build(weights)
+    look_nearby(weights, plan.architecture, bias=torch.ones(dim) / (dim * NORMALIZED_MEAN))
+    return weights
 
 
 def _untied_tables(vectors: Tensor, log_frequencies: Tensor, bigrams: Bigrams) -> dict[str, Tensor]:
     """LLaMA has no bias, so all embeddings share a mean, from which the head reads off the frequencies."""
     embedding = vectors.mul_(EMBEDDING_DEVIATION).add_(EMBEDDING_MEAN)
-    normalized_mean = EMBEDDING_MEAN / math.hypot(EMBEDDING_MEAN, EMBEDDING_DEVIATION)
-    bias = log_frequencies / (embedding.size(1) * normalized_mean)
+    bias = log_frequencies / (embedding.size(1) * NORMALIZED_MEAN)
     return {EMBEDDING: embedding, HEAD: bigrams.head(embedding).add_(bias[:, None])}
 
 
