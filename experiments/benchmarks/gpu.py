@@ -85,10 +85,13 @@ def lora() -> dict[str, Any]:
     file = flags.scratch / "steps.json"
     file.write_text(json.dumps(steps))
     job = {"model": values["model"], "lora": True, "rows": 16, "steps": str(file), "bf16": machine()["bf16"]}
-    times = script("tuning_peer.py", json.dumps(job)).output
     half = STEPS // 2  # The first half warms it up.
     tokens = sum(len(ids) for step in steps[half:] for ids, _ in step)
-    return _beside(ours, tokens / (times[-1] - times[half - 1]))
+    speeds = []
+    for compiles in (False, True):
+        times = script("tuning_peer.py", json.dumps(job | {"compile": compiles})).output
+        speeds.append(tokens / (times[-1] - times[half - 1]))
+    return _beside(ours, max(speeds))
 
 
 def generation() -> dict[str, float]:

@@ -17,6 +17,9 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 model = AutoModelForCausalLM.from_pretrained(
     job["model"], dtype=torch.bfloat16 if job["lora"] and job["bf16"] else torch.float32
 )
+if job["compile"]:  # One layer is compiled, for any length, and the others reuse its code.
+    for layer in model.model.layers:
+        layer.compile(dynamic=True)
 if job["lora"]:
     model = get_peft_model(
         model, LoraConfig(r=16, lora_alpha=32, target_modules=[f"{name}_proj" for name in "qkvo"])

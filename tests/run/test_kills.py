@@ -1,5 +1,6 @@
-"""Real processes, killed at seeded moments or starved of disk. `--kills 50` is the whole campaign."""
+"""Real processes, killed at seeded moments or starved of disk. `--kills 200` is the whole campaign."""
 
+import functools
 import json
 import os
 import random
@@ -15,7 +16,7 @@ import filelock
 import pytest
 
 from llama_small.api import load
-from tests.support import curve, flags, make_documents, write_jsonl
+from tests.support import ROOT, curve, flags, make_documents, run, write_jsonl
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs process groups and resource limits")
 
@@ -25,7 +26,12 @@ PHASES = {
     "training": ("out/config.json", "out/summary.json"),
     "saving": ("out/checkpoints", "out/final"),
     "grid": ("out/study.json", "out/report.html"),
+    "measuring": ("cache/*", "out/config.json"),
+    "extending": ("out/config.json", "out/summary.json"),
+    "variant": ("out/config.json", "out/summary.json"),
+    "resolving": ("out/study.json", "out/report.html"),
 }
+GRIDS = ("grid", "resolving")
 
 
 def pytest_generate_tests(metafunc):
@@ -42,7 +48,24 @@ def arguments_for(small, tmp_path_factory):
     values = small | {"data": corpus, "cache_dir": "cache", "out": "out", "chunk_size": 30, "val_bytes": 2000}
     values |= {"max_steps": 30, "log_every": 1, "eval_every": 5, "save_every": 4, "keep": 1, "dropout": 0.1}
     grid = ["ablate", *flags(values), "--scheduler", "cosine", "linear", "--seeds", "2"]
-    return lambda phase: grid if phase == "grid" else ["train", *flags(values)]
+    elsewhere = tmp_path_factory.mktemp("first")
+
+    @functools.cache
+    def arguments(phase):
+        if phase == "extending":
+            first = run(values, cache_dir=elsewhere / "cache", out=elsewhere / "run").folder
+            return ["train", *flags(values, extend=first, max_steps=60)]
+        return {
+            "grid": grid,
+            "resolving": [*grid, "--resolve", "1e-6", "--max-seeds", "4"],
+            "measuring": [
+                "train",
+                *flags(values, max_steps=None, time="10s", eval_every=None, save_every=None),
+            ],
+            "variant": ["train", *flags(values, variant=f"{ROOT}/experiments/ideas.py:qk_norm")],
+        }.get(phase, ["train", *flags(values)])
+
+    return arguments
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +111,8 @@ def results(folder):
     out = Path(folder, "out")
     weights = [*out.glob("**/final/model.safetensors"), *out.glob("**/best/model.safetensors")]
     found = {file.relative_to(out): file.read_bytes() for file in weights}
-    for run in (file.parent for file in out.glob("**/metrics.jsonl")):
-        found[run.relative_to(out)] = curve(run), curve(run, "val_loss")
+    for one in (file.parent for file in out.glob("**/metrics.jsonl")):
+        found[one.relative_to(out)] = curve(one), curve(one, "val_loss")
     if (out / "study.json").exists():
         found["verdict"] = json.loads((out / "results.json").read_text())["verdict"]
     assert weights
@@ -98,9 +121,13 @@ def results(folder):
 
 def check_recovery(command, arguments, expected):
     for best in [*Path().glob("out/best"), *Path().glob("out/cells/*/best")]:
-        assert load(best, precision="fp32").complete("The", max_new_tokens=1)
+        variant = arguments[arguments.index("--variant") + 1] if "--variant" in arguments else "none"
+        assert load(best, precision="fp32", variant=variant).complete("The", max_new_tokens=1)
     code, _, errors = command(*arguments)
     assert code == 0, errors
+    if "--time" in arguments:  # Each measurement gives another length, so the run is held to its own plan.
+        assert command("train", "--config", "out", "--out", "again/out")[0] == 0
+        expected = results("again")
     assert results(".") == expected
     assert not list(Path().glob("out/**/*.partial"))
 
@@ -115,7 +142,7 @@ def killed_in(phase, arguments, delay, draw):
             time.sleep(draw.uniform(0, 0.002))
         if any(Path().glob(PHASES[phase][1])):
             return False
-        if phase == "grid" and draw.random() < 0.5:  # Its workers outlive it, until they have saved.
+        if phase in GRIDS and draw.random() < 0.5:  # Its workers outlive it, until they have saved.
             process.kill()
             process.wait()
             for lock in Path().glob("out/cells/*/run.lock"):
@@ -130,7 +157,7 @@ def test_after_a_kill_the_same_command_ends_as_an_unbroken_one(phase, seed, argu
         if killed_in(phase, arguments_for(phase), draw.uniform(0, seconds) / 2**attempt, draw):
             break
         for folder in ("out", "cache"):
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)
     else:
         pytest.fail("no kill landed")
     check_recovery(command, arguments_for(phase), expected)
