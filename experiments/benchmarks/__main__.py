@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from budget import extension, time_budget
 from grid import grid
 from loader import loader
 from repeated import repeated
@@ -29,6 +30,8 @@ SUITES = {
         workload, race_of(workload, flags), flags.peer, flags.seeds, flags.cold, flags.plot
     ),
     "repeated": lambda workload, flags: repeated(workload.data),
+    "time": lambda workload, flags: time_budget(workload, flags.minutes, flags.by_hand, flags.against_tiny),
+    "extend": lambda workload, flags: extension(workload, flags.tokens),
     "data-parallel": lambda workload, flags: data_parallel_speed(workload),
     "memory": lambda workload, flags: memory_per_rank(workload),
     "1b": lambda workload, flags: largest_preset(workload),
@@ -57,6 +60,10 @@ parser.add_argument("--peer-lr", nargs="+", type=float, help="time-to-loss: Adam
 parser.add_argument("--seeds", type=int, default=1, help="time-to-loss: our runs of each length")
 parser.add_argument("--cold", action="store_true", help="time-to-loss: also run with empty caches")
 parser.add_argument("--plot", type=Path, help="time-to-loss: also draw loss against seconds, into this file")
+parser.add_argument("--minutes", nargs="+", type=float, default=[1, 5, 20], help="time: the budgets")
+parser.add_argument("--by-hand", nargs="+", default=[], metavar="WIDTH:VOCABULARY", help="time: other shapes")
+parser.add_argument("--against-tiny", action="store_true", help="time: also `tiny`, for twice as long")
+parser.add_argument("--tokens", type=int, default=2_000_000, help="extend: the first run's length")
 parser.add_argument("--megabytes", nargs="+", type=int, default=[60, 600], help="loader: corpus sizes")
 parser.add_argument("--examples", help="finetune: a file of instructions")
 parser.add_argument("--peer-rows", nargs="+", type=int, default=[1, 2, 4], help="finetune: sizes to try")
