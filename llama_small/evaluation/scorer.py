@@ -26,6 +26,7 @@ from llama_small.evaluation.prefix_trees import (
 )
 from llama_small.execution.hardware import choose_device, prepare_hardware
 from llama_small.execution.memory import out_of_memory_named
+from llama_small.generation.matmuls import Product, product_of_many_rows
 from llama_small.generation.text_stream import TextStream
 from llama_small.model.argmax import best_tokens
 from llama_small.model.building import fill
@@ -77,6 +78,12 @@ class Scorer:
         cast_products(model, self._hardware.dtype if stored.is_plain else torch.float32, but=[HEAD])
         with out_of_memory_named(MEMORY_ADVICE):
             self._model = model.to(device)
+        self._logits: Product = model.logits
+        if stored.is_plain:
+            self._logits = product_of_many_rows(model.head_layer.weight)
+            for layer in model.layers.modules():
+                if isinstance(layer, torch.nn.Linear):
+                    layer.forward = product_of_many_rows(layer.weight)  # type: ignore[assignment]
 
     def score(self, continuations: Sequence[tuple[str, str]]) -> Generator[Scored, None, None]:
         """Of each (context, text), in order. The context may be empty."""
@@ -158,14 +165,15 @@ class Scorer:
         needed, sources = predictors.unique(return_inverse=True)
         surprisals = torch.empty_like(targets, dtype=torch.float32)
         are_first = torch.empty_like(targets, dtype=torch.bool)
-        # That limit is for one copy in bf16, and here are two in fp32.
+        # That limit is for bf16 and for training. These logits are fp32, and fewer of them stay in the cache.
         count = max(1, chunk_logits(hidden.device) // 4 // self._model.architecture.vocab_size)
         for start in range(0, len(needed), count):
-            logits = self._model.logits(hidden[needed[start : start + count]].float())
+            logits = self._logits(hidden[needed[start : start + count]].float())
             is_here = (start <= sources) & (sources < start + count)
             rows = sources[is_here] - start
-            surprisals[is_here] = -logits.log_softmax(-1)[rows, targets[is_here]]
             are_first[is_here] = best_tokens(logits)[rows] == targets[is_here]
+            # In place, since a second tensor of this size would not stay in a CPU's cache.
+            surprisals[is_here] = -torch.log_softmax(logits, -1, out=logits)[rows, targets[is_here]]
         if surprisals.isnan().any():
             raise not_finite(self._name, self._hardware.dtype)
         return surprisals.tolist(), are_first.tolist()

@@ -53,6 +53,16 @@ def test_generating_gives_the_same_text_without_the_packed_kernels(pretrained, m
     assert text() == expected
 
 
+def test_scoring_gives_the_same_surprisals_without_onednn(pretrained, monkeypatch):
+    def surprisals():
+        return load(pretrained, device="cpu").score(["The cat sat on the mat."])[0].surprisals
+
+    expected = surprisals()
+    monkeypatch.setattr(matmuls, "_works", matmuls._works.__wrapped__)
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace())
+    assert surprisals() == pytest.approx(expected, abs=1e-4)
+
+
 def test_the_softmax_has_a_gradient_without_its_kernel(monkeypatch):
     monkeypatch.delattr(torch, "_softmax_backward_data")
     scores = torch.linspace(-2, 3, 12).view(3, 4).requires_grad_()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from llama_small.generation.matmuls import product_with
+from llama_small.generation.matmuls import product_of_many_rows, product_with
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,7 @@ def test_every_route_gives_the_product(dtype, may_round, tolerance, rows, shape,
     torch.manual_seed(0)
     weight, x = torch.randn(shape) * scale, torch.randn(*rows, 2 * shape[1])[..., ::2]
     expected = x.double() @ weight.double().T
-    ours = product_with(weight.to(dtype), may_round)(x)
-    assert ours.shape == expected.shape
-    assert (ours - expected).norm() < tolerance * expected.norm()
+    for product in product_with(weight.to(dtype), may_round), product_of_many_rows(weight.to(dtype)):
+        ours = product(x)
+        assert ours.shape == expected.shape
+        assert (ours - expected).norm() < tolerance * expected.norm()
