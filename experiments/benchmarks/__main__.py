@@ -8,11 +8,12 @@ from grid import grid
 from loader import loader
 from repeated import repeated
 from scaling import data_parallel_speed, largest_preset, memory_per_rank
+from tasks import tasks
 from throughput import throughput
 from time_to_loss import PEERS, RACES, SHORT_RACE, Race, time_to_loss
 from tuning import fine_tuning
 from using import generation, scoring
-from workloads import WORKLOADS, Workload, machine
+from workloads import HUB_MODEL, WORKLOADS, Workload, machine
 
 
 def race_of(workload: Workload, flags: argparse.Namespace) -> Race:
@@ -39,6 +40,7 @@ SUITES = {
     "ablate": lambda workload, flags: grid(),
     "generate": lambda workload, flags: generation(workload),
     "evaluate": lambda workload, flags: scoring(workload),
+    "tasks": lambda workload, flags: tasks(flags.model, {"pairs": flags.pairs, "choice": flags.choice}),
     "finetune": lambda workload, flags: fine_tuning(flags.examples, flags.peer_rows),
 }
 
@@ -65,6 +67,9 @@ parser.add_argument("--by-hand", nargs="+", default=[], metavar="WIDTH:VOCABULAR
 parser.add_argument("--against-tiny", action="store_true", help="time: also `tiny`, for twice as long")
 parser.add_argument("--tokens", type=int, default=2_000_000, help="extend: the first run's length")
 parser.add_argument("--megabytes", nargs="+", type=int, default=[60, 600], help="loader: corpus sizes")
+parser.add_argument("--model", default=HUB_MODEL, help="tasks: the model to score")
+parser.add_argument("--pairs", type=Path, help="tasks: a file of BLiMP")
+parser.add_argument("--choice", type=Path, help="tasks: questions with a query, choices and the gold one")
 parser.add_argument("--examples", help="finetune: a file of instructions")
 parser.add_argument("--peer-rows", nargs="+", type=int, default=[1, 2, 4], help="finetune: sizes to try")
 flags = parser.parse_args()

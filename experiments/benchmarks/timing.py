@@ -30,14 +30,17 @@ class Timed:
     peak_bytes: int  # resident, of the largest process
 
 
+def peer_environment(changes: dict[str, str]) -> dict[str, str]:
+    """Without the variables that our commands set for themselves, which slow a peer on a quiet machine."""
+    return {name: value for name, value in os.environ.items() if name not in WAITING} | changes
+
+
 def timed(command: list[Any], environment: dict[str, str] | None = None) -> Timed:
     # A child's peak starts from its parent's size, so the benchmark's own process imports no torch.
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        # Our commands set these for themselves. A peer is faster without them, on a quiet machine.
-        inherited = {name: value for name, value in os.environ.items() if name not in WAITING}
         started = time.time()
         process = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=errors, env=inherited | (environment or {})
+            list(map(str, command)), stdout=output, stderr=errors, env=peer_environment(environment or {})
         )
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.time() - started, os.waitstatus_to_exitcode(status)

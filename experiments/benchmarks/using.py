@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from timing import LLAMA_SMALL, Timed, report, timed
+from timing import LLAMA_SMALL, Timed, peer_environment, report, timed
 from workloads import HUB_MODEL, Workload, machine, script
 
 from llama_small.config.fields import as_arguments
@@ -18,6 +18,7 @@ from llama_small.hub import model_folder
 from llama_small.process import usable_cores
 
 NEW_TOKENS, PROMPT_WORDS = 100, 8
+SCORED_TEXTS = 224
 
 
 def generation(workload: Workload) -> None:
@@ -65,6 +66,18 @@ def scoring(workload: Workload) -> None:
                     f"loss {run.output['loss']:.3f} in {run.seconds:.1f} s, {run.peak_bytes / 1e9:.2f} GB",
                 )
             report("ratio", f"{peer.seconds / mine.seconds:.2f}x")
+        _surprisals(str(ours), text.split())
+
+
+def _surprisals(folder: str, words: list[str]) -> None:
+    """Both sides in fp32, since surprisals are compared one by one."""
+    print(f"model.score on {SCORED_TEXTS} texts of 5 to 60 words, after a warm-up")
+    texts = [" ".join(words[60 * number :][: 5 + number % 56]) for number in range(SCORED_TEXTS)]
+    peer = max(_side("their_surprisals", folder=folder, texts=texts, rows=rows).output for rows in (4, 16))
+    ours = _side("our_surprisals", folder=folder, texts=texts).output
+    report("transformers", f"{peer:,.0f} tokens/s")
+    report("llama_small", f"{ours:,.0f} tokens/s")
+    report("ratio", f"{ours / peer:.2f}x")
 
 
 @contextmanager
@@ -88,7 +101,9 @@ def _llama_cpp_rate(folder: Path, batch: int) -> float:
         rates = []
         for flash in ("on", "off"):
             command = ["llama-batched-bench", "-m", file, *sizes, "-fa", flash, "--output-format", "jsonl"]
-            lines = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+            lines = subprocess.check_output(
+                list(map(str, command)), env=peer_environment({}), stderr=subprocess.DEVNULL, text=True
+            )
             rates += [json.loads(line)["speed_tg"] for line in lines.splitlines() if line.startswith("{")]
         return max(rates)
 

@@ -58,5 +58,28 @@ def their_scoring(folder: str, file: str, seq_len: int, rows: int, bf16: bool) -
     return {"loss": sum(losses) / (len(ids) // seq_len), "tokens": len(ids)}
 
 
+def our_surprisals(folder: str, texts: list[str]) -> float:
+    from llama_small.api import load
+
+    model = load(folder)
+    return best_rate(lambda: sum(len(score.surprisals) for score in model.score(texts)))
+
+
+@torch.inference_mode()
+def their_surprisals(folder: str, texts: list[str], rows: int) -> float:
+    """Texts of like length go into one pass."""
+    model, tokenizer = their_model(folder, bf16=False)
+
+    def score() -> int:
+        encoded = sorted(map(torch.tensor, tokenizer(texts).input_ids), key=len)
+        for start in range(0, len(encoded), rows):
+            ids = torch.nn.utils.rnn.pad_sequence(encoded[start : start + rows], batch_first=True).to(DEVICE)
+            logits = model(ids[:, :-1], use_cache=False).logits
+            logits.log_softmax(-1).gather(2, ids[:, 1:, None]).tolist()
+        return sum(len(ids) - 1 for ids in encoded)
+
+    return best_rate(score)
+
+
 if __name__ == "__main__":
     print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))
