@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from timing import LLAMA_SMALL, report, timed
-from workloads import Workload
+from workloads import WORKLOADS, Workload
 
 from llama_small.config.fields import as_arguments
 from llama_small.training.scaling_law import LADDER
@@ -41,7 +41,7 @@ def time_budget(workload: Workload, minutes: list[float], by_hand: list[str], ag
             best = min(other.bits_per_byte for other in others)
             report("against the best by hand", f"{chosen.bits_per_byte / best - 1:+.1%}")
         if against_tiny:
-            tiny = _with_empty_caches(workload, preset="tiny", time=f"{2 * budget:g}m")
+            tiny = _with_empty_caches(workload, **WORKLOADS["default"], time=f"{2 * budget:g}m")
             report("tiny, with twice the time", str(tiny))
 
 
