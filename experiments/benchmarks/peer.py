@@ -40,10 +40,12 @@ class Stopwatch(TrainerCallback):
         self.validated_steps, self.score, self.paused = validated_steps, score, 0.0
         self.step_times: list[float] = []
         self.val_losses: dict[int, float] = {}
+        self.queued = torch.cuda.Event() if torch.cuda.is_available() else None
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        if self.queued:  # Waiting for the step before this one leaves the GPU with work to do.
+            self.queued.synchronize()
+            self.queued.record()
         self.step_times.append(time.time() - self.paused)
         if (step := len(self.step_times)) in self.validated_steps:
             self.val_losses[step] = self.score()
@@ -117,6 +119,8 @@ def main() -> None:
             bf16=job["bf16"],
             use_cpu=not torch.cuda.is_available(),
             torch_compile=True,
+            torch_compile_mode=job.get("compile_mode"),
+            dataloader_num_workers=2 if torch.cuda.is_available() else 0,
             remove_unused_columns=False,
             dataloader_drop_last=True,
             save_strategy="no",

@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from llama_small.errors import UserError
 from llama_small.execution.hardware import Hardware
-from llama_small.execution.micro_batches import MicroBatch, Packing
-from llama_small.execution.packed_attention import packed_attention
-from llama_small.model.attention import PackedAttention
+from llama_small.execution.micro_batches import MicroBatch
+from llama_small.execution.packed_attention import VariableLengthAttention, packed_attention
+from llama_small.model.attention import PackedAttention, Packing
 from llama_small.model.dropout import Dropout, set_keys
 from llama_small.model.fused_loss import FusedLoss, chunk_logits, score_logits
 from llama_small.model.llama import Llama
@@ -60,6 +60,12 @@ class Objective(nn.Module):
     def drops_out(self) -> bool:
         return bool(self._dropouts)
 
+    @property
+    def has_fixed_work(self) -> bool:
+        """Whether micro-batches of one shape always launch the same kernels."""
+        ignores_lengths = not self._is_packed or isinstance(self._packed, VariableLengthAttention)
+        return self._is_plain and self.is_fused and ignores_lengths
+
     def prepared(self, recompute: bool = False) -> nn.Module:
         """Apply, in this order: the layout's split, compile, recomputation, and DDP or FSDP2."""
         if self._layout.world.on_main(lambda: self._hardware.dtype) != self._hardware.dtype:
@@ -83,10 +89,12 @@ class Objective(nn.Module):
         targets = batch.targets.flatten()
         with self._hardware.autocast():
             if batch.packing:
-                hidden = self._hidden_of_examples(batch, batch.packing).index_select(0, batch.packing.scored)
-                targets = targets[batch.packing.scored]
+                hidden = self._hidden_of_examples(batch, batch.packing)
             else:
                 hidden = self.model(batch.inputs).flatten(0, 1)
+        if batch.scored is not None:
+            hidden = hidden.index_select(0, batch.scored)
+            targets = targets[batch.scored]
         if not self._has_linear_head:
             return self._unfused(hidden, None, targets)
 
@@ -102,7 +110,7 @@ class Objective(nn.Module):
 
     def _hidden_of_examples(self, batch: MicroBatch, packing: Packing) -> Tensor:
         if self._packs:
-            self._packed.expect(packing.lengths)
+            self._packed.expect(packing)
             return self.model(batch.inputs, packing.positions, self._packed_attends)[0]
         hidden = []
         for example in torch.arange(batch.inputs.size(1)).split(list(packing.lengths)):

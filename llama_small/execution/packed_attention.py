@@ -1,7 +1,5 @@
 """Attention over packed examples in one call a layer. On a GPU, a call for each costs more than its work."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +7,7 @@ from torch import Tensor
 from llama_small.config.architecture import Architecture
 from llama_small.execution.hardware import Hardware
 from llama_small.model import attention
-from llama_small.model.attention import PackedAttention
+from llama_small.model.attention import PackedAttention, Packing
 from llama_small.model.probes import agree, has_plain_attention
 
 # Past this multiple of the real tokens, padding costs too much memory.
@@ -32,6 +30,7 @@ def packed_attention(architecture: Architecture, hardware: Hardware) -> PackedAt
 class _InOneCall(PackedAttention):
     def __init__(self, architecture: Architecture, hardware: Hardware) -> None:
         self._head_dim = architecture.head_dim
+        self._seq_len = architecture.seq_len
         self._hardware = hardware
 
     def _takes(self, *parts: Tensor) -> bool:
@@ -41,10 +40,6 @@ class _InOneCall(PackedAttention):
 
 class VariableLengthAttention(_InOneCall):
     """Flash attention's kernel for sequences that lie end to end."""
-
-    def expect(self, lengths: Sequence[int]) -> None:
-        super().expect(lengths)
-        self._bounds = self._hardware.to_device(np.cumsum([0, *lengths], dtype=np.int32))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn  # A prototype, which a release may move.
@@ -57,8 +52,10 @@ class VariableLengthAttention(_InOneCall):
         if (group := q.size(1) // k.size(1)) > 1:  # torch 2.11 doesn't offer grouped queries here.
             k = k.repeat_interleave(group, dim=1)
             v = v.repeat_interleave(group, dim=1)
-        longest = max(self.lengths)
-        attended = varlen_attn(q, k, v, self._bounds, self._bounds, longest, longest, window_size=(-1, 0))
+        bounds = self.packing.bounds
+        # An upper limit will do, and a CUDA graph needs one that holds for later examples too.
+        longest = max(min(len(q), self._seq_len), *self.packing.lengths)
+        attended = varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0))
         assert isinstance(attended, Tensor)
         return attended.transpose(0, 1)[None]
 
@@ -66,10 +63,10 @@ class VariableLengthAttention(_InOneCall):
 class PaddedAttention(_InOneCall):
     """The examples as a batch of equal sequences. Causal attention never looks at the padding."""
 
-    def expect(self, lengths: Sequence[int]) -> None:
-        super().expect(lengths)
-        sizes = np.array(lengths)[:, None]
-        positions = np.arange(max(lengths))
+    def expect(self, packing: Packing) -> None:
+        super().expect(packing)
+        sizes = np.array(packing.lengths)[:, None]
+        positions = np.arange(max(packing.lengths))
         tokens = sizes.cumsum(0) - sizes + np.minimum(positions, sizes - 1)
         self._tokens = self._hardware.to_device(tokens.ravel())
         self._real_places = self._hardware.to_device(np.flatnonzero(positions < sizes))
@@ -82,7 +79,7 @@ class PaddedAttention(_InOneCall):
 
     def _padded(self, part: Tensor) -> Tensor:
         by_token = part.squeeze(0).transpose(0, 1).index_select(0, self._tokens)
-        return by_token.unflatten(0, (len(self.lengths), -1)).transpose(1, 2)
+        return by_token.unflatten(0, (len(self.packing.lengths), -1)).transpose(1, 2)
 
 
 @torch.no_grad()
@@ -96,8 +93,9 @@ def _is_faithful(form: PackedAttention, architecture: Architecture, hardware: Ha
     q[:, :, ::2] *= 8  # Sharp attention shows a cap on the scores, and flat attention a window.
     inputs = [part.to(hardware.device, hardware.dtype) for part in (q, k, v)]
     plain = PackedAttention()
-    plain.expect(lengths)
-    form.expect(lengths)
+    packing = Packing.of(lengths, hardware.to_device)
+    plain.expect(packing)
+    form.expect(packing)
     try:
         return agree(form.attend(*inputs).float(), plain.attend(*inputs).float(), tolerance=0.03)
     except (ImportError, RuntimeError, TypeError):  # This torch or this GPU lacks the kernel.

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from llama_small.config.architecture import Architecture
 from llama_small.model import attention
-from llama_small.model.attention import PackedAttention
+from llama_small.model.attention import PackedAttention, Packing
 from llama_small.model.building import fill, seeded, unset_shapes, weights_of
 from llama_small.model.llama import Llama
 from llama_small.model.loss import TokenLoss
@@ -104,10 +104,9 @@ def keeps_examples_apart(model: Llama) -> bool:
     tokens = probe_tokens(model)
     half = tokens.size(1) // 2
     packed = PackedAttention()
-    packed.lengths = (half, tokens.size(1) - half)
-    positions = torch.cat([torch.arange(length) for length in packed.lengths])[None]
+    packed.expect(Packing.of([half, tokens.size(1) - half]))
     try:
-        together = forward(tokens, positions, [packed.attend] * len(model.layers))
+        together = forward(tokens, packed.packing.positions, [packed.attend] * len(model.layers))
     except TypeError:  # A variant's own forward takes only tokens.
         return False
     return agree(together[:, half:], forward(tokens[:, half:]))

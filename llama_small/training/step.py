@@ -20,7 +20,13 @@ from llama_small.execution.foreach import each
 from llama_small.execution.guard import make_guard
 from llama_small.execution.hardware import Hardware
 from llama_small.execution.memory import MicroBatchSize
-from llama_small.execution.micro_batches import MicroBatch, my_micro_batches
+from llama_small.execution.micro_batches import (
+    MicroBatch,
+    Padding,
+    least_padding,
+    my_micro_batches,
+    padding_for_graphs,
+)
 from llama_small.execution.objective import Objective
 from llama_small.model.building import weights_of
 from llama_small.parallel.layout import Layout
@@ -78,10 +84,12 @@ class Trainer:
         self._forward_backward: Callable[[MicroBatch, Tensor], Tensor] = partial(
             _backpropagate, self._wrapped
         )
-        has_fixed_work = is_plain and self._objective.is_fused and not (recompute or is_packed)
-        block_flops = 6 * plan.architecture.block_weights * self._micro_batch.tokens
-        if has_fixed_work and layout.world.size == 1 and is_worth_replaying(hardware, block_flops):
+        self._padding: Padding = least_padding
+        can_replay = self._objective.has_fixed_work and not recompute and layout.world.size == 1
+        block_flops = 6 * plan.architecture.block_weights * min(self._micro_batch.tokens, plan.batch_tokens)
+        if can_replay and is_worth_replaying(hardware, block_flops):
             self._forward_backward = Replayed(self._forward_backward)
+            self._padding = partial(padding_for_graphs, seq_len=plan.architecture.seq_len)
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -123,7 +131,8 @@ class Trainer:
         scale = self.guard.loss_scale * (layout.data_size / scored)
 
         total = torch.zeros_like(scale)
-        slices = my_micro_batches(batch, self._micro_batch.tokens, layout.data_rank, layout.data_size)
+        tokens = self._micro_batch.tokens
+        slices = my_micro_batches(batch, tokens, layout.data_rank, layout.data_size, self._padding)
         for part in slices:
             if part is slices[0] or not self._has_buffers:  # A variant's may change with each micro-batch.
                 check()

@@ -53,6 +53,16 @@ def test_lora_attends_in_one_call_and_gives_the_cpus_losses(tuning, precision, c
     assert_same_losses(run(on_gpu, out="gpu").folder, run(tuning, out="cpu").folder, 0.1)
 
 
+@pytest.mark.parametrize("lora", [{}, {"lora": True, "lora_dropout": 0.1}])
+def test_replayed_fine_tuning_gives_the_losses_of_launching_each_kernel(tuning, lora):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("needs flash attention")
+    tuning = tuning | ON_GPU | lora | {"max_steps": 20, "log_every": 1, "lr": 1e-3}
+    assert isinstance(make_trainer(tuning)[0]._forward_backward, Replayed)
+    launched = run(tuning, out="launched", compile=False).folder
+    assert_same_losses(run(tuning, out="replayed").folder, launched, 0.02)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_gpu_generates_and_scores_as_the_cpu_does(pretrained, corpus_file, precision):
     models = [load(pretrained, device="cuda", precision=precision), load(pretrained, device="cpu")]

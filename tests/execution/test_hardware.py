@@ -119,7 +119,8 @@ def test_a_failure_of_the_compiler_is_one_line(monkeypatch):
         compiled(torch.ones(1))
 
 
-def test_no_graph_holds_memory_while_a_new_shape_warms_up(cuda):
+@pytest.mark.parametrize(("free", "expected"), [(1e9, [0, 1, 0, 1, 2]), (9e9, [0, 1, 1, 2])])
+def test_where_memory_is_short_no_graph_holds_any_while_a_new_shape_warms_up(cuda, free, expected):
     class Graph:
         def replay(self):
             pass
@@ -135,12 +136,14 @@ def test_no_graph_holds_memory_while_a_new_shape_warms_up(cuda):
     alive = weakref.WeakSet()
     graphs_at_each_call = []
     cuda.CUDAGraph = new_graph
+    cuda.mem_get_info.return_value = (free, 10e9)
+    cuda.memory_reserved.return_value = 1e9
     cuda.graph = lambda *arguments: mock.MagicMock()  # A mock's record of its calls would keep them alive.
     replayed = Replayed(step)
     for size in [1] * 5 + [2] * 5 + [1, 2, 1]:
         replayed(MicroBatch(torch.ones(size), torch.ones(size)), torch.ones(()))
-    # Three calls and a capture for each shape. Then the first is captured again, into the same pool.
-    assert graphs_at_each_call == [0, 0, 0, 1, 0, 0, 0, 1, 2]
+    # A call and a capture for each shape. If the first was dropped, it is captured again.
+    assert graphs_at_each_call == expected
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,10 @@ from torch.testing import assert_close
 
 from llama_small.config.architecture import Architecture
 from llama_small.execution.hardware import Hardware
+from llama_small.execution.micro_batches import padding_for_graphs
 from llama_small.execution.packed_attention import PaddedAttention, VariableLengthAttention, _is_faithful
 from llama_small.model import attention
+from llama_small.model.attention import Packing
 from llama_small.model.attention_kernels import scaled_dot_product_attention
 
 CPU = Hardware(torch.device("cpu"), torch.float32, compiles=False, may_round=True)
@@ -32,7 +34,7 @@ def flash_kernel(monkeypatch):
 
     def kernel(q, k, v, bounds, key_bounds, longest, longest_keys, is_causal, *options):
         assert bounds.dtype == torch.int32
-        assert longest == longest_keys == bounds.diff().max()
+        assert longest == longest_keys >= bounds.diff().max()
         examples = [
             [part[start:end].transpose(0, 1) for part in (q, k, v)] for start, end in pairwise(bounds)
         ]
@@ -48,7 +50,7 @@ def test_each_example_attends_to_itself_forward_and_backward(flash_kernel, form,
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, sum(lengths), 8, requires_grad=True) for heads in (4, 2, 2)]
     packed = form(SHAPE, CPU)
-    packed.expect(lengths)
+    packed.expect(Packing.of(lengths))
     ours = packed.attend(*inputs)
     expected = masked(*inputs, torch.block_diag(*(torch.ones(n, n) for n in lengths)).tril().bool())
     assert_close(ours, expected)
@@ -76,3 +78,13 @@ def test_an_option_is_honoured_where_a_plain_call_would_take_our_own_kernel():
     for options in [{"is_causal": True, "scale": 5.0}, {"attn_mask": window}, {}]:
         expected = F.scaled_dot_product_attention(q, k, v, **options)
         assert_close(scaled_dot_product_attention(q, k, v, **options), expected)
+
+
+@pytest.mark.parametrize("seq_len", [2, 16, 300, 2048])
+def test_padding_for_graphs_gives_few_shapes_and_no_piece_longer_than_an_example(seq_len):
+    shapes = set()
+    for tokens in range(2048, 4096, 7):
+        pieces = padding_for_graphs(tokens, seq_len)
+        assert 1 <= min(pieces) <= max(pieces) <= seq_len
+        shapes.add((tokens + sum(pieces), len(pieces)))
+    assert len(shapes) <= 5

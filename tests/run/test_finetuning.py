@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llama_small.api import load
 from llama_small.errors import UserError
-from llama_small.model.attention import PackedAttention
+from llama_small.model.attention import PackedAttention, Packing
 from llama_small.model_io.writing import stored_name
 from llama_small.parallel.world import World
 from tests.parallel import worker
@@ -50,7 +50,8 @@ def test_loss_and_gradients_equal_transformers_with_the_same_labels(tuning, pret
 
 def test_editing_a_packed_example_leaves_the_next_ones_output_unchanged(pretrained):
     model, packed = load_model(pretrained)[0], PackedAttention()
-    packed.lengths, positions = (3, 4), torch.tensor([[0, 1, 2, 0, 1, 2, 3]])
+    packed.expect(Packing.of([3, 4]))
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3]])
     first, second = (
         model(torch.tensor([[1, n, 9, 1, 5, 6, 7]]), positions, [packed.attend] * 2) for n in (50, 60)
     )
@@ -188,7 +189,7 @@ def test_wandb_gets_the_curves_offline(tuning, monkeypatch):
 
 def test_packed_attention_in_bf16_follows_the_librarys_in_fp32_forward_and_backward():
     generator, packed = torch.Generator().manual_seed(0), PackedAttention()
-    packed.lengths = (1, 300, 128, 7)
+    packed.expect(Packing.of([1, 300, 128, 7]))
     inputs = [
         torch.randn(1, 436, heads, 8, generator=generator).transpose(1, 2).requires_grad_()
         for heads in (6, 2, 2)
