@@ -26,11 +26,12 @@ FITTED = [
     (64, 3e6, None),
     (96, 0.4e6, None),
     (96, 1.2e6, None),
+    (96, 3e6, None),
 ]
 # These show where repeats stop helping.
 # They aren't fitted, since a few documents are also less like the validation text than the whole corpus is.
 REPEATED = [(64, 0.4e6, 60), (64, 1.2e6, 60), (64, 3e6, 60)]
-HELD_OUT = (128, 2.5e6, None)
+HELD_OUT = (128, 3e6, None)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", required=True, help="a corpus of 10M tokens or more, with a validation split")

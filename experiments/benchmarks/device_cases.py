@@ -60,7 +60,9 @@ def machine() -> dict[str, Any]:
     }
 
 
-def training(values: dict[str, Any], memory_share: float | None = None) -> dict[str, Any]:
+def training(
+    values: dict[str, Any], memory_share: float | None = None, warming_steps: int = WARMING_STEPS
+) -> dict[str, Any]:
     """`memory_share` of the estimate is all that the GPU may give, which forces the micro-batch to halve."""
     began = time.perf_counter()
     trainer, size = make_trainer(values)
@@ -78,7 +80,7 @@ def training(values: dict[str, Any], memory_share: float | None = None) -> dict[
         float(stats[-1].grad_norm)  # Reading it waits for the device.
         return stats
 
-    warming = steps(range(min(WARMING_STEPS, plan.steps - 2)))
+    warming = steps(range(min(warming_steps, plan.steps - 2)))
     warmed = time.perf_counter()
     timed = steps(range(len(warming), plan.steps - 1))
     speed = sum(stats.tokens for stats in timed) / (time.perf_counter() - warmed)

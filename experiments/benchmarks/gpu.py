@@ -27,7 +27,9 @@ from llama_small.config.fields import as_arguments
 TUNED_SHAPE = {"dim": 576, "layers": 30, "heads": 9, "kv_heads": 3, "hidden_dim": 1536, "seq_len": 1024}
 REHEARSAL_SHAPE = {"dim": 32, "layers": 1, "heads": 2, "kv_heads": 1, "hidden_dim": 32}
 REHEARSAL = REHEARSAL_SHAPE | {"seq_len": 16, "max_documents": 20, "vocab_size": 400, "val_bytes": "1KiB"}
-SECONDS_FOR_A_CASE = 150
+SECONDS_FOR_A_CASE = 180
+BATCH_TOKENS = 32_768
+PEER_BYTES = 39e9  # of memory, with which the peer takes a batch in one pass
 
 parser = argparse.ArgumentParser("gpu.sh", description=__doc__)
 parser.add_argument("--out", type=Path, default=Path("runs/gpu-results.json"))
@@ -38,7 +40,8 @@ parser.add_argument("--case", help=argparse.SUPPRESS)
 parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
 flags = parser.parse_args()
 SMALLER = REHEARSAL if flags.rehearse else {}
-STEPS = 4 if flags.rehearse else 20
+STEPS = 4 if flags.rehearse else 40
+TUNING_STEPS = 4 if flags.rehearse else 100
 
 
 class SizedWorkload(Workload):
@@ -68,30 +71,33 @@ def tests() -> str:
     return result.stdout.splitlines()[-1]
 
 
-def against_transformers(name: str, batch_tokens: int, peer_tokens: int) -> dict[str, Any]:
-    """The same arithmetic on both sides, both compiled."""
+def against_transformers(name: str, compile_modes: list[str]) -> dict[str, Any]:
+    """The same arithmetic on both sides, both compiled. The peer counts in the best of these modes."""
     workload = SizedWorkload(name, [], [], None)
     seq_len = workload.architecture.seq_len
-    batch_size = 4 if flags.rehearse else batch_tokens // seq_len
+    batch_size = 4 if flags.rehearse else BATCH_TOKENS // seq_len
     ours = training(**workload.values, recipe="llama", batch_size=batch_size, max_steps=STEPS, compile=True)
-    peer = workload.peer(STEPS * batch_size * seq_len, batch_size, min(batch_size, peer_tokens // seq_len))
-    return _beside(ours, peer.tokens_per_second)
+    passes = 1 if measure("machine")["memory_bytes"] > PEER_BYTES else 4
+    job = (STEPS * batch_size * seq_len, batch_size, batch_size // passes)
+    peers = [workload.peer(*job, compile_mode=mode) for mode in compile_modes]
+    return _beside(ours, [peer.tokens_per_second for peer in peers])
 
 
 def lora() -> dict[str, Any]:
-    values = {"model": _base_model(), "data": _examples(), "lora": True, "batch_size": 16, "max_steps": STEPS}
-    ours = measure("training", values=values)
+    values = {"model": _base_model(), "data": _examples(), "lora": True, "batch_size": 16}
+    values["max_steps"] = TUNING_STEPS
+    half = TUNING_STEPS // 2  # The first half warms each side up.
+    ours = measure("training", values=values, warming_steps=half)
     steps = measure("examples_of_steps", values=values)
     file = flags.scratch / "steps.json"
     file.write_text(json.dumps(steps))
     job = {"model": values["model"], "lora": True, "rows": 16, "steps": str(file), "bf16": machine()["bf16"]}
-    half = STEPS // 2  # The first half warms it up.
     tokens = sum(len(ids) for step in steps[half:] for ids, _ in step)
     speeds = []
     for compiles in (False, True):
         times = script("tuning_peer.py", json.dumps(job | {"compile": compiles})).output
         speeds.append(tokens / (times[-1] - times[half - 1]))
-    return _beside(ours, max(speeds))
+    return _beside(ours, speeds)
 
 
 def generation() -> dict[str, float]:
@@ -108,9 +114,9 @@ def grid() -> dict[str, float]:
     }
 
 
-def _beside(ours: dict[str, Any], peer_speed: float) -> dict[str, Any]:
-    peer = {"peer_tokens_per_second": peer_speed, "peer_precision": "bf16" if machine()["bf16"] else "fp32"}
-    return ours | peer | {"ratio": ours["tokens_per_second"] / peer_speed}
+def _beside(ours: dict[str, Any], peer_speeds: list[float]) -> dict[str, Any]:
+    peer = {"peer_tokens_per_second": peer_speeds, "peer_precision": "bf16" if machine()["bf16"] else "fp32"}
+    return ours | peer | {"ratio": ours["tokens_per_second"] / max(peer_speeds)}
 
 
 def _base_model() -> str:
@@ -140,8 +146,8 @@ CASES: dict[str, Callable[[], Any]] = {
     "tests": tests,
     "default run": training,
     "lora against PEFT": lora,
-    "tiny against transformers": partial(against_transformers, "reference", 32_768, 16_384),
-    "base against transformers": partial(against_transformers, "base", 32_768, 8192),
+    "tiny against transformers": partial(against_transformers, "reference", ["default", "reduce-overhead"]),
+    "base against transformers": partial(against_transformers, "base", ["default"]),
     "fp16": partial(training, precision="fp16"),
     "fp32": partial(training, precision="fp32"),
     "generation": generation,

@@ -16,16 +16,17 @@ class Rung(NamedTuple):
     vocab_size: int
 
 
+# The sampled softmax makes a large vocabulary cheap, and each of its tokens covers more text.
 # From 512 on, these are the usual shapes of published models.
 LADDER = [
-    Rung(32, 2, 1, 96, 128, 1024),
-    Rung(48, 2, 2, 128, 128, 2048),
-    Rung(64, 2, 2, 176, 128, 2048),
-    Rung(96, 3, 3, 256, 128, 4096),
-    Rung(128, 4, 4, 352, 128, 4096),
-    Rung(192, 4, 6, 512, 256, 4096),
-    Rung(256, 6, 4, 704, 256, 8192),
-    Rung(384, 6, 6, 1024, 512, 8192),
+    Rung(32, 2, 1, 96, 128, 4096),
+    Rung(48, 2, 2, 128, 128, 8192),
+    Rung(64, 2, 2, 176, 128, 8192),
+    Rung(96, 3, 3, 256, 128, 16384),
+    Rung(128, 4, 4, 352, 128, 16384),
+    Rung(192, 4, 6, 512, 256, 16384),
+    Rung(256, 6, 4, 704, 256, 16384),
+    Rung(384, 6, 6, 1024, 512, 16384),
     Rung(512, 8, 8, 1408, 512, 16384),
     Rung(768, 12, 12, 2048, 1024, 32768),
     Rung(1024, 16, 16, 2816, 1024, 32768),
