@@ -1,6 +1,8 @@
 """The forms that a GPU uses, on the CPU. Flash attention's kernel is stood in for by its definition."""
 
+from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -9,12 +11,14 @@ from torch.nn.attention import varlen
 from torch.testing import assert_close
 
 from llama_small.config.architecture import Architecture
+from llama_small.execution.cuda_graphs import Replayed
 from llama_small.execution.hardware import Hardware
 from llama_small.execution.micro_batches import padding_for_graphs
 from llama_small.execution.packed_attention import PaddedAttention, VariableLengthAttention, _is_faithful
 from llama_small.model import attention
 from llama_small.model.attention import Packing
 from llama_small.model.attention_kernels import scaled_dot_product_attention
+from tests.support import make_trainer
 
 CPU = Hardware(torch.device("cpu"), torch.float32, compiles=False, may_round=True)
 SHAPE = Architecture(vocab_size=9, dim=32, layers=1, heads=4, kv_heads=2, hidden_dim=8, seq_len=700)
@@ -88,3 +92,30 @@ def test_padding_for_graphs_gives_few_shapes_and_no_piece_longer_than_an_example
         assert 1 <= min(pieces) <= max(pieces) <= seq_len
         shapes.add((tokens + sum(pieces), len(pieces)))
     assert len(shapes) <= 5
+
+
+def test_a_graph_gives_the_gradients_of_examples_with_other_lengths(flash_kernel, tuning, monkeypatch):
+    """The stand-in for a graph repeats its captured call, and so has the lengths of an earlier batch."""
+    values = tuning | {"lora": True, "lora_dropout": 0.1, "batch_size": 4}
+    plain, batches, _ = make_trainer(values)
+    monkeypatch.setattr("llama_small.execution.objective.packed_attention", VariableLengthAttention)
+    trainer = make_trainer(values)[0]
+    backpropagate = trainer._forward_backward
+    cuda = mock.MagicMock()
+
+    def captured(*inputs):
+        if not cuda.graph.called:
+            return backpropagate(*inputs)
+        loss = torch.zeros(())
+        cuda.CUDAGraph.return_value.replay = lambda: loss.copy_(backpropagate(*inputs))
+        return loss
+
+    for name in ("Stream", "stream", "current_stream", "graph_pool_handle", "CUDAGraph", "graph"):
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    trainer._forward_backward = Replayed(captured)
+    trainer._padding = partial(padding_for_graphs, seq_len=trainer.plan.architecture.seq_len)
+    for step in range(5):
+        ours, expected = (one.train_step(batches(step), 1) for one in (trainer, plain))
+        assert_close(ours[:2], expected[:2])
+    assert cuda.graph.call_count == 1
+    assert len({tuple(batches(step).lengths) for step in range(1, 5)}) > 1
