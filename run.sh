@@ -2,7 +2,7 @@
 # ./run.sh [FLAG...]        install into .venv, train, and print a sample; flags go to training
 # ./run.sh test [ARG...]    install, and run the tests; arguments go to pytest
 # ./run.sh test --all       also those that download models, or need llama.cpp on the PATH
-# PYTHON picks the interpreter (3.11 or newer). CUDA=1 takes torch's CUDA build even if no GPU is in sight.
+# PYTHON picks the interpreter (3.15 or newer). CUDA=1 takes torch's CUDA build even if no GPU is in sight.
 set -euo pipefail
 
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"
@@ -38,8 +38,8 @@ install() {
     wanted="$root $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
     [[ -f "$stamp" && "$(cat "$stamp")" == "$wanted" ]] && return
     if [[ ! -x "$programs/pip" ]]; then
-        "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
-            echo "error: llama_small needs Python 3.11 or newer. Set PYTHON to one." >&2
+        "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 15))' || {
+            echo "error: llama_small needs Python 3.15 or newer. Set PYTHON to one." >&2
             exit 2
         }
         "${PYTHON:-python3}" -m venv "$venv"

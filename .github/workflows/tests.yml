@@ -27,7 +27,7 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
+          python-version-file: .python-version
       - name: Install torch without CUDA
         if: runner.os == 'Linux'
         run: python -m pip install --constraint constraints.txt --index-url https://download.pytorch.org/whl/cpu torch

@@ -3,7 +3,7 @@
 import io
 import lzma
 import shutil
-import sys
+from compression.zstd import ZstdError
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -18,11 +18,6 @@ from llama_small.errors import UserError
 from llama_small.locations import without_secrets
 from llama_small.reading.transfer.filesystems import errors_named
 from llama_small.reading.transfer.web import WebFile
-
-if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdError
-else:
-    from backports.zstd import ZstdError
 
 Kind = Literal["json", "csv", "parquet", "arrow", "text", "source", "binary", "unknown"]
 
