@@ -1,5 +1,6 @@
 """This process: a quick start, and the cores and memory that it may use."""
 
+import atexit
 import gc
 import math
 import os
@@ -30,6 +31,7 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # Or Triton's bindings report each frozen object as a leak.
 
 
 def usable_cores() -> int:

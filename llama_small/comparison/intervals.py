@@ -171,5 +171,5 @@ class Comparison:
 
     def _margin(self, pairs: Pairs, planned_seeds: np.ndarray | None = None) -> np.ndarray:
         seeds = self.shared_seeds(pairs)
-        rows = np.cumsum(self._counts >= seeds) - 1
+        rows = (np.cumsum(self._counts >= seeds) - 1).tolist()
         return self._noises[seeds].margin([(rows[a], rows[b]) for a, b in pairs], self._claims, planned_seeds)

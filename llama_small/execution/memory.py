@@ -4,7 +4,6 @@ import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import psutil
 import torch
@@ -20,7 +19,6 @@ from llama_small.parallel.layout import Layout
 from llama_small.parallel.world import World, local_size
 from llama_small.process import container_memory
 
-T = TypeVar("T")
 # Larger micro-batches gain no speed. On a CPU they only push activations out of its cache.
 CPU_TOKENS_PER_THREAD = 256
 CPU_TOKENS = 2048
@@ -168,7 +166,7 @@ class MicroBatchSize:
     def tokens(self) -> int:
         return round(self._sequences * self._plan.sequence_tokens)
 
-    def halved_until_it_fits(self, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
+    def halved_until_it_fits[T](self, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
         while True:
             try:
                 return work()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,6 @@ from torch import Tensor
 from llama_small.errors import UserError
 from llama_small.process import usable_cores
 
-T = TypeVar("T")
 # Tokenizing a large corpus takes hours. A rank that dies ends the others through torchrun, not by this.
 PATIENCE = timedelta(days=7)
 JOINING_SECONDS = 1800
@@ -54,7 +53,7 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def on_main(self, action: Callable[[], T]) -> T:
+    def on_main[T](self, action: Callable[[], T]) -> T:
         """Run `action` on the first rank while the others wait. All get its result, or its error."""
         if self.size == 1:
             return action()
@@ -70,7 +69,7 @@ class World:
         result: T = outcome[0]
         return result
 
-    def main_first(self, action: Callable[[], T]) -> T:
+    def main_first[T](self, action: Callable[[], T]) -> T:
         """Run `action` on the first rank, then on the others, which find what it cached."""
         results: list[T] = []
         self.on_main(lambda: results.append(action()))

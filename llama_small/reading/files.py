@@ -3,10 +3,10 @@
 import io
 import lzma
 import shutil
-from compression.zstd import ZstdError
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from compression.zstd import ZstdError
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import IO, Any, Literal, NamedTuple

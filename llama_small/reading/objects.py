@@ -1,7 +1,7 @@
 """Files to whole records with their fields."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.reading.documents import Tally
@@ -17,10 +17,8 @@ from llama_small.reading.formats.records import (
     repeated,
 )
 
-T = TypeVar("T")
 
-
-def read_objects(
+def read_objects[T](
     file: DataFile,
     settings: DataSettings,
     tally: Tally,

@@ -6,7 +6,7 @@ A tokenizer may rewrite a character, as NFKC and lower case do, and may remove w
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,6 @@ from llama_small.errors import UserError
 BLANK = re.compile(r"[\s\u2581]*")  # with SentencePiece's mark for a space
 MOST_SHOWN = 8
 SHOWN_CHARS = 20
-Ids = TypeVar("Ids")
 
 
 class UnencodableError(UserError):
@@ -36,7 +35,7 @@ def _shown(lost: str) -> str:
     return f"{lost!r} (U+{ord(lost):04X})" if len(lost) == 1 else repr(lost[:SHOWN_CHARS])
 
 
-def encode_or_refuse(encode: Callable[[list[str]], Ids], texts: list[str]) -> Ids:
+def encode_or_refuse[Ids](encode: Callable[[list[str]], Ids], texts: list[str]) -> Ids:
     """A library fails on half of a surrogate pair, and on a word that a vocabulary without <unk> lacks."""
     try:
         return encode(texts)

@@ -8,14 +8,12 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from llama_small.console import say
 from llama_small.errors import UserError
 from llama_small.locations import LOGIN, without_secrets
-
-T = TypeVar("T")
 
 SECONDS_OF_SILENCE = 120  # There is no limit on the whole, since tokenizing sets the pace.
 SECONDS_BETWEEN_TRIES = (0, 1, 2, 4, 8, 16)
@@ -48,7 +46,7 @@ def get(url: str, headers: dict[str, str] | None = None) -> http.client.HTTPResp
     return response
 
 
-def patiently(url: str, attempt: Callable[[], T]) -> T:
+def patiently[T](url: str, attempt: Callable[[], T]) -> T:
     name = without_secrets(url)
     waits = iter(SECONDS_BETWEEN_TRIES)
     while True:
