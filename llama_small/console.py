@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +13,8 @@ from tqdm import tqdm
 
 SECONDS_BETWEEN_PLAIN_LINES = 15
 _already_said: ContextVar[set[str] | None] = ContextVar("already_said", default=None)
+
+tqdm.set_lock(threading.RLock())  # Its own lock spans processes, and starts one more to clean up after it.
 
 
 def speaks() -> bool:

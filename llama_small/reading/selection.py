@@ -11,7 +11,7 @@ from llama_small.errors import UserError
 from llama_small.reading.files import RECORD_KINDS, DataFile, describe
 from llama_small.reading.formats import kind_of
 from llama_small.reading.listing import Found, list_files
-from llama_small.reading.splits import mentions_held_out, name_splits, parent, with_folders
+from llama_small.reading.splits import mentions_held_out, name_splits, parent, shared_folder, with_folders
 
 LeftOut = defaultdict[str, list[DataFile]]  # by reason
 HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/|~\$)|~$")
@@ -58,7 +58,7 @@ def select(
     if len(files) == 1 and not files[0].folder:
         return files
     folders = [found.folder or parent(found.file.name) for found in files]
-    root = os.path.commonprefix(folders).rfind("/") + 1  # noqa: RUF071 (commonpath can't take URLs)
+    root = len(shared_folder(folders))
     files = _without_clutter(files, root, left_out)
     if has_splits:
         files = _without_scripts(_with_splits(files, root, taken), left_out)

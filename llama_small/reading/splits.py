@@ -28,6 +28,14 @@ def parent(path: str) -> str:
     return path[: path.rstrip("/").rfind("/") + 1]
 
 
+def shared_folder(paths: Collection[str]) -> str:
+    """Up to its last slash. `os.path.commonpath` would garble a URL."""
+    folder = min(paths)[: min(paths).rfind("/") + 1]
+    while not all(path.startswith(folder) for path in paths):
+        folder = folder[: folder.rfind("/", 0, -1) + 1]
+    return folder
+
+
 def name_splits(paths: Collection[str]) -> dict[str, str]:
     """The split of each file or folder/ that is one, and "unclear" for each that may be one."""
     words = {path: _split_and_other_words(path) for path in paths}

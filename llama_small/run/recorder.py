@@ -75,6 +75,10 @@ class Recorder:
         if self._trainer.guard.failed:
             last_skipped = int(values[:, 2].flip(0).cumprod(0).sum())
             raise self._diverged(f"the loss or gradient of step {step + 1 - last_skipped:,} is not finite")
+        last_loss, last_norm, last_was_skipped = values[-1].tolist()
+        # A norm turns activations that overflow into zeros. Then all is finite, and nothing is learned.
+        if last_norm == 0 and last_loss > 1 and not last_was_skipped:
+            raise self._diverged(f"step {step:,} has a loss of {last_loss:.3g} and no gradient")
         if 0 < skipped_share < 1:  # A step that overflowed in fp16 has no norm.
             grad_norm /= 1 - skipped_share
         occasional = {}

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from os.path import commonprefix
 
 from llama_small.config.data_settings import DataSettings
 from llama_small.console import say, some
@@ -28,6 +27,7 @@ from llama_small.reading.formats.records import FormatError
 from llama_small.reading.listing import Found, list_files
 from llama_small.reading.objects import read_objects
 from llama_small.reading.selection import LeftOut, select
+from llama_small.reading.splits import shared_folder
 from llama_small.storage import fingerprint
 
 # PIQA's valid.jsonl has its labels in valid-labels.lst. A URL's query may follow.
@@ -50,7 +50,7 @@ class Questions:
 def read_questions(task: str, data: DataSettings) -> Questions:
     """--max-documents applies to each file."""
     files = _choose_files(data)
-    root = commonprefix([found.file.name for found in files]).rfind("/") + 1  # noqa: RUF071 (may be URLs)
+    root = len(shared_folder([found.file.name for found in files]))
     by_file = {found.file.name[root:]: _read_file(task, found, data)[: data.max_documents] for found in files}
     return Questions(task, some([short_name(location) for location in data.data], 2), by_file)
 
