@@ -4,6 +4,7 @@ import ctypes
 import platform
 import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,7 +132,11 @@ def _native_precision(device: torch.device) -> torch.dtype:
             return torch.bfloat16
         has_tensor_cores = torch.cuda.get_device_capability(device)[0] >= 7
         return torch.float16 if has_tensor_cores else torch.float32
-    abilities = torch.cpu.get_capabilities()
-    if device.type == "cpu" and (abilities.get("avx512_bf16") or abilities.get("amx_tile")):
+    if device.type == "cpu" and _is_faster_in_bf16(torch.cpu.get_capabilities()):
         return torch.bfloat16
     return torch.float32
+
+
+def _is_faster_in_bf16(cpu: Mapping[str, Any]) -> bool:
+    """Without AMX, Intel's bf16 instructions multiply at half the speed of its fp32 ones."""
+    return bool(cpu.get("amx_tile") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"]))
