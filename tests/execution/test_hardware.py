@@ -100,6 +100,20 @@ def test_a_data_sheet_is_used_only_for_its_own_gpu(cuda, monkeypatch, name, flop
     assert Hardware(CUDA, torch.bfloat16, compiles=False, may_round=True).peak_flops() == flops
 
 
+@pytest.mark.parametrize(
+    ("cpu", "dtype"),
+    [
+        ({"cpu_name": "AMD EPYC 7B13"}, torch.float32),
+        ({"cpu_name": "AMD EPYC 9B45", "avx512_bf16": True}, torch.bfloat16),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True}, torch.float32),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_tile": True}, torch.bfloat16),
+    ],
+)
+def test_a_cpu_gets_its_fastest_precision(monkeypatch, cpu, dtype):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    assert prepare_hardware(ExecutionSettings(), CPU).dtype == dtype
+
+
 def test_a_job_is_compiled_if_it_is_long_or_the_user_says_so(small, monkeypatch):
     monkeypatch.setattr(hardware, "prepare_compiler", lambda device, dtype: None)
     brief = make_trainer(small)[0].plan
