@@ -62,15 +62,15 @@ class Law(NamedTuple):
         return 1 + 3 * self.useful_repeats
 
 
-LAW = Law(floor=1.33, size_term=0.198, length_term=0.228, exponent=0.364, useful_repeats=5.0)
-LARGEST_MEASURED = 2e6  # parameters
+LAW = Law(floor=1.22, size_term=0.267, length_term=0.279, exponent=0.232, useful_repeats=5.0)
+LARGEST_MEASURED = 5e6  # parameters
 
 
 def fewest_tokens(parameters: int) -> float:
-    """What a model must be trained on, whatever the law says.
+    """What a model that is larger than the measured ones must be trained on, whatever the law says.
 
-    The law was fitted on short runs, where under 2 tokens a parameter are best. Large runs are best at about
+    The law was fitted on short runs, where about 1 token a parameter is best. Large runs are best at about
     20. A floor of 10 gives about that, since each rung takes several times the arithmetic of the last.
     """
-    tokens_per_parameter = min(10, parameters / LARGEST_MEASURED)
+    tokens_per_parameter = min(10, max(0, parameters / LARGEST_MEASURED - 1))
     return tokens_per_parameter * parameters
