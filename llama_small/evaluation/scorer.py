@@ -165,8 +165,8 @@ class Scorer:
         needed, sources = predictors.unique(return_inverse=True)
         surprisals = torch.empty_like(targets, dtype=torch.float32)
         are_first = torch.empty_like(targets, dtype=torch.bool)
-        # That limit is for bf16 and for training. These logits are fp32, and fewer of them stay in the cache.
-        count = max(1, chunk_logits(hidden.device) // 4 // self._model.architecture.vocab_size)
+        # That limit is for bf16, and these logits are fp32.
+        count = max(1, chunk_logits(hidden.device) // 2 // self._model.architecture.vocab_size)
         for start in range(0, len(needed), count):
             logits = self._logits(hidden[needed[start : start + count]].float())
             is_here = (start <= sources) & (sources < start + count)
