@@ -76,16 +76,16 @@ def unbroken(arguments_for, tmp_path_factory):
     def of(phase):
         if phase not in known:
             folder, times = tmp_path_factory.mktemp("unbroken"), {}
+            alike = [other for other in PHASES if arguments_for(other) == arguments_for(phase)]
+            marks = {mark for other in alike for mark in PHASES[other]}
             with started(arguments_for(phase), folder) as process:
-                alike = [other for other in PHASES if arguments_for(other) == arguments_for(phase)]
-                marks = {mark for other in alike for mark in PHASES[other]}
                 while process.poll() is None:
                     times |= {mark: time.monotonic() for mark in marks - set(times) if any(folder.glob(mark))}
                     time.sleep(0.002)
             assert process.returncode == 0
             for other in alike:
                 begins, ends = PHASES[other]
-                known[other] = results(folder), times.get(ends, time.monotonic()) - times[begins]
+                known[other] = results(folder), abs(times.get(ends, time.monotonic()) - times[begins])
         return known[phase]
 
     return of
