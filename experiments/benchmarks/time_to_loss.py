@@ -31,7 +31,7 @@ class Race(NamedTuple):
 
 
 SHORT_RACE = Race(2_000_000, [16], [2e-3], first_share=0.22, loss_per_e_fold=0.35)
-RACES = {"steady": Race(12_000_000, [32], [8e-3], first_share=0.45, loss_per_e_fold=0.13)}
+RACES = {"steady": Race(12_000_000, [32], [8e-3], first_share=0.53, loss_per_e_fold=0.13)}
 
 
 def time_to_loss(
