@@ -34,6 +34,7 @@ GROUP_SHARE = 0.5  # of a table's
 # A shorter run wouldn't earn back the time to compile a second length.
 FEWEST_STEPS_TO_START_SHORT = 500
 SHORTEST_TO_START_SHORT = 128
+SMALLEST_EXTENDING_FACTOR = 1 / 3
 
 
 def defaults(
@@ -74,6 +75,18 @@ def defaults(
         "clip": 0.0,
         "loss": "sampled",
         "batch_size": batch_size,
+    }
+
+
+def extending_rates(usual: dict[str, Any], new_share: float) -> dict[str, float]:
+    """For --extend, with `new_share` of the steps still to come.
+
+    At their usual rate, the blocks would lose what the first run's decay gave them. The tables keep theirs.
+    """
+    factor = max(SMALLEST_EXTENDING_FACTOR, new_share)
+    return {
+        "lr": _rounded(usual["lr"] * factor),
+        "table_lr_ratio": _rounded(usual["table_lr_ratio"] / factor),
     }
 
 

@@ -9,7 +9,7 @@ from llama_small.config.plan import Plan, Size
 from llama_small.config.settings import Settings
 from llama_small.config.tuning_settings import TuningSettings
 from llama_small.errors import UserError
-from llama_small.recipes import RECIPES, llama
+from llama_small.recipes import RECIPES, fast, llama
 from llama_small.training.sampled_softmax import is_worth_sampling
 
 # With no length flag, smaller data is repeated to reach this size, within a limit.
@@ -59,6 +59,12 @@ def make_plan(settings: Settings, architecture: Architecture, size: Size, first_
         defaults = llama.continuing_defaults(architecture, bool(size.examples), bool(lora))
     else:
         defaults = RECIPES[recipe].defaults(architecture, tokens, size.tokens, _decided_batch_size(settings))
+    if first_step and recipe == "fast" and not settings.base:
+        if settings.optimization.decay_fraction is None:
+            defaults["scheduler"] = "linear"
+        if settings.optimization.lr is None:
+            trained = first_step * defaults["batch_size"] * architecture.seq_len
+            defaults |= fast.extending_rates(defaults, new_share=1 - trained / tokens)
     flags = vars(settings.optimization) | {"dropout": settings.model.dropout}
     given = {name: value for name, value in flags.items() if value is not None}
     values: dict[str, Any] = defaults | given | {"recipe": recipe, "variant": settings.model.variant}

@@ -70,6 +70,16 @@ def test_an_extension_warms_up_again_resumes_exactly_and_can_be_extended(small):
     assert train(extension(extend=unbroken, max_steps=24)).summary["steps"] == 24
 
 
+@pytest.mark.parametrize(("steps", "factor"), [(13, 1 / 3), (24, 1 / 2), (48, 3 / 4)])
+def test_an_extension_slows_the_blocks_and_not_the_tables(small, steps, factor):
+    extended = train(extension(extend=run(small).folder, max_steps=steps)).folder
+    plan = json.loads((extended / "config.json").read_text())["settings"]
+    usual = make_trainer(small | {"max_steps": steps})[0].plan
+    assert plan["scheduler"] == "linear"
+    assert plan["lr"] == pytest.approx(factor * usual.lr, rel=0.05)
+    assert plan["lr"] * plan["table_lr_ratio"] == pytest.approx(usual.lr * usual.table_lr_ratio, rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
