@@ -12,7 +12,6 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.machinery import SourceFileLoader
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -109,12 +108,11 @@ class OwnCode:
             del sys.modules[imported]
         if neighbours:
             sys.path.insert(0, str(file.resolve().parent))
-        loader = SourceFileLoader(name, str(file.resolve()))
-        spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
+        spec = importlib.util.spec_from_file_location(name, file.resolve())
         assert spec
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            exec(compile(own_source, loader.path, "exec", dont_inherit=True), vars(module))
+            exec(compile(own_source, file.resolve(), "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
