@@ -26,9 +26,13 @@ def product_with(weight: Tensor, may_round: bool) -> Product:
 
 
 def product_of_many_rows(weight: Tensor) -> Product:
-    """In fp32, oneDNN is over twice as fast as torch's default on AMD's processors with AVX-512."""
+    """In fp32, oneDNN is over twice as fast as torch's default on AMD's processors with AVX-512.
+
+    On other processors it is slower.
+    """
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    if has_avx512 and _is_x86_fp32(weight) and _works(_through_onednn, weight.dtype):
+    is_intel = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+    if has_avx512 and not is_intel and _is_x86_fp32(weight) and _works(_through_onednn, weight.dtype):
         return _through_onednn(weight)
     return partial(_plain, weight)
 
