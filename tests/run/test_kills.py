@@ -60,7 +60,7 @@ def arguments_for(small, tmp_path_factory):
             "resolving": [*grid, "--resolve", "1e-6", "--max-seeds", "4"],
             "measuring": [
                 "train",
-                *flags(values, max_steps=None, time="10s", eval_every=None, save_every=None),
+                *flags(values, max_steps=None, time="20s", eval_every=None, save_every=None),
             ],
             "variant": ["train", *flags(values, variant=f"{ROOT}/experiments/ideas.py:qk_norm")],
         }.get(phase, ["train", *flags(values)])
