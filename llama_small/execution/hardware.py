@@ -4,7 +4,6 @@ import ctypes
 import platform
 import re
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,11 +131,16 @@ def _native_precision(device: torch.device) -> torch.dtype:
             return torch.bfloat16
         has_tensor_cores = torch.cuda.get_device_capability(device)[0] >= 7
         return torch.float16 if has_tensor_cores else torch.float32
-    if device.type == "cpu" and _is_faster_in_bf16(torch.cpu.get_capabilities()):
+    if device.type == "cpu" and _is_faster_in_bf16():
         return torch.bfloat16
     return torch.float32
 
 
-def _is_faster_in_bf16(cpu: Mapping[str, Any]) -> bool:
+def is_intel_cpu() -> bool:
+    return "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def _is_faster_in_bf16() -> bool:
     """Without AMX, Intel's bf16 instructions multiply at half the speed of its fp32 ones."""
-    return bool(cpu.get("amx_tile") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"]))
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("amx_tile") or (cpu.get("avx512_bf16") and not is_intel_cpu()))

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from llama_small.execution.hardware import is_intel_cpu
+
 Product = Callable[[Tensor], Tensor]
 
 # From this width on, torch's own kernel streams a bf16 weight past one row faster than oneDNN's does.
@@ -28,11 +30,10 @@ def product_with(weight: Tensor, may_round: bool) -> Product:
 def product_of_many_rows(weight: Tensor) -> Product:
     """In fp32, oneDNN is over twice as fast as torch's default on AMD's processors with AVX-512.
 
-    On other processors it is slower.
+    On other processors it was no faster.
     """
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    is_intel = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-    if has_avx512 and not is_intel and _is_x86_fp32(weight) and _works(_through_onednn, weight.dtype):
+    if has_avx512 and not is_intel_cpu() and _is_x86_fp32(weight) and _works(_through_onednn, weight.dtype):
         return _through_onednn(weight)
     return partial(_plain, weight)
 
